@@ -1,0 +1,34 @@
+import os
+import shutil
+import tempfile
+
+import psutil
+import pytest
+
+# Many tests compile the same tiny step in a new process. They share one cache, which lasts for this test run.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="workbench-tests-")
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
+
+
+def pytest_configure():
+    import workbench as wb
+
+    wb.setup(devices=8)
+
+
+def pytest_unconfigure():
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        shutil.rmtree(os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def no_process_left_behind(tmp_path):
+    """Every process of a run names the run's directory in its command line."""
+    yield
+    ours = [p for p in psutil.process_iter(["cmdline"]) if any(str(tmp_path) in arg for arg in p.info["cmdline"] or [])]
+    _, alive = psutil.wait_procs(ours, timeout=10)
+    alive = [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    for process in alive:
+        process.kill()
+    assert not alive, [process.info["cmdline"] for process in alive]

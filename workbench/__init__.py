@@ -1,0 +1,70 @@
+"""The workbench for sharded training in JAX. Importing it touches no device."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from workbench.collectives.all_reduce import all_reduce
+    from workbench.collectives.audit import audit
+    from workbench.collectives.hardware import Hardware
+    from workbench.collectives.measure import measure_all_reduce
+    from workbench.errors import RunFailed, WorkbenchError
+    from workbench.muon.leaves import MatrixAxes
+    from workbench.muon.optimizer import sharded_muon
+    from workbench.runs.foreign import inspect_checkpoint, restore_checkpoint
+    from workbench.runs.run import Run
+    from workbench.runtime import setup
+    from workbench.sharding.layout import layout
+    from workbench.sharding.mesh import make_mesh
+    from workbench.sharding.reshard import plan_reshard
+    from workbench.sharding.rules import constrain, resolve_spec
+    from workbench.sharding.specs import filter_spec
+    from workbench.training.config import load_config
+    from workbench.training.estimate import estimate, rank_meshes
+    from workbench.training.program import train_step
+    from workbench.views.explorers import reshard_explorer, sizing_explorer
+    from workbench.views.panel import control_panel
+    from workbench.views.show import show
+
+# Names load on first use, so that steering a run from the command line does not wait for JAX.
+_HOMES = {
+    "collectives.all_reduce": ["all_reduce"],
+    "collectives.audit": ["audit"],
+    "collectives.hardware": ["Hardware"],
+    "collectives.measure": ["measure_all_reduce"],
+    "errors": ["RunFailed", "WorkbenchError"],
+    "muon.leaves": ["MatrixAxes"],
+    "muon.optimizer": ["sharded_muon"],
+    "runs.foreign": ["inspect_checkpoint", "restore_checkpoint"],
+    "runs.run": ["Run"],
+    "runtime": ["setup"],
+    "sharding.layout": ["layout"],
+    "sharding.mesh": ["make_mesh"],
+    "sharding.reshard": ["plan_reshard"],
+    "sharding.rules": ["constrain", "resolve_spec"],
+    "sharding.specs": ["filter_spec"],
+    "training.config": ["load_config"],
+    "training.estimate": ["estimate", "rank_meshes"],
+    "training.program": ["train_step"],
+    "views.explorers": ["reshard_explorer", "sizing_explorer"],
+    "views.panel": ["control_panel"],
+    "views.show": ["show"],
+}
+
+__all__ = [
+    "Hardware", "MatrixAxes", "Run", "RunFailed", "WorkbenchError", "all_reduce", "audit", "constrain",
+    "control_panel", "estimate", "filter_spec", "inspect_checkpoint", "layout", "load_config", "make_mesh",
+    "measure_all_reduce", "plan_reshard", "rank_meshes", "reshard_explorer", "resolve_spec", "restore_checkpoint",
+    "setup", "sharded_muon", "show", "sizing_explorer", "train_step",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"workbench.{module}"), name)
+    raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

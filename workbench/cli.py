@@ -1,0 +1,197 @@
+"""The `workbench` command."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+import traceback
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from workbench import settings
+from workbench.errors import WorkbenchError
+from workbench.runs import supervisor
+from workbench.runs.directory import ACTIVE, RunDirectory, Status
+from workbench.runs.placement import settle
+from workbench.runs.progress import Progress
+from workbench.runs.run import Run
+from workbench.training.config import Config, load_config
+
+app = typer.Typer(help="Sharded training in JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A bundled name, such as tiny, or a YAML file.")]
+Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The run directory.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=40.")]
+Devices = Annotated[int | None, typer.Option(min=1, help="The device count over all processes.")]
+MeshText = Annotated[str | None, typer.Option(metavar="SIZES", help="Such as data=2,fsdp=-1.")]
+Processes = Annotated[int | None, typer.Option(min=1, help="How many processes to run on this machine.")]
+Until = Annotated[int | None, typer.Option(min=0, metavar="STEP", help="Pause at this step.")]
+
+_TEXT_KEYS = ("data.path", "data.sha256", "model.pretrained", "model.factory")  # YAML would cut these at a `#`
+
+
+def _config(source: str, overrides: list[str] | None) -> Config:
+    values: dict[str, Any] = {}
+    for override in overrides or []:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise WorkbenchError(f"{override!r} is not an override. Write KEY=VALUE, such as train.steps=40.")
+        as_typed = key in _TEXT_KEYS and text not in ("", "null") and not text.startswith("[")
+        values[key] = text if as_typed else settings.parse_yaml(text, override)
+    return load_config(source, values)
+
+
+def _report(run: Run) -> None:
+    status = run.status
+    virtual = "virtual " * (status.platform == "cpu")
+    where = f" on {status.mesh} ({status.devices} {virtual}devices)" if status.devices else ""
+    print(f"{status.state} at step {status.step} of {run.config.train.steps}{where}. {status.message}".strip())
+
+
+def _follow(run: Run) -> None:
+    """Stays in the foreground of background workers. Ctrl-C pauses them, and SIGTERM stops them."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        with contextlib.closing(Progress(run.config)) as progress:
+            while (status := run.status).state in ACTIVE:
+                for row in run.files.metrics.read()[-1:] if status.state == "running" else []:
+                    progress.show(row)
+                time.sleep(0.1)
+        run.wait()
+    except KeyboardInterrupt:
+        run.pause()
+        raise
+    except SystemExit:
+        run.stop()
+        raise
+    finally:
+        if run.status.launcher == "local" and run.status.state == "paused":
+            run._retire()
+
+
+def _in_foreground(run: Run, devices: int | None, mesh: str | None, processes: int | None, until: int | None, attach: bool) -> None:
+    placement = settle(run.config, run.status, devices, mesh, processes)
+    try:
+        if attach and run.files.alive and run.status.state not in ACTIVE:
+            run.resume(devices, mesh, processes, until)
+            _follow(run)
+        elif placement.processes == 1:
+            run.train(until, devices, mesh)
+        else:
+            run.start(until, devices, mesh, placement.processes)
+            _follow(run)
+    except KeyboardInterrupt:
+        _report(run)
+        raise typer.Exit(128 + signal.SIGINT) from None
+    _report(run)
+
+
+@app.command()
+def train(
+    config: Source, directory: Directory, overrides: Overrides = None,
+    devices: Devices = None, mesh: MeshText = None, processes: Processes = 1, until: Until = None,
+) -> None:  # fmt: skip
+    """Train until the run ends or pauses. An existing DIR continues, if it holds the same experiment."""
+    loaded = _config(config, overrides)
+    if devices or mesh:
+        settle(loaded, Status(), devices, mesh, processes)  # a bad mesh should leave no directory behind
+    _in_foreground(Run.create(directory, loaded), devices, mesh, processes, until, attach=False)
+
+
+@app.command()
+def resume(directory: Directory, devices: Devices = None, mesh: MeshText = None, processes: Processes = None, until: Until = None) -> None:
+    """Continue a run, on other devices if you like, until it ends or pauses."""
+    _in_foreground(Run.open(directory), devices, mesh, processes, until, attach=True)
+
+
+@app.command()
+def create(config: Source, directory: Directory, overrides: Overrides = None) -> None:
+    """Create a run without training it, for `workbench worker`."""
+    _report(Run.create(directory, _config(config, overrides)))
+
+
+@app.command()
+def status(directory: Directory, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Say where a run stands."""
+    run = Run.open(directory)
+    if as_json:
+        details = {"checkpoints": run.checkpoints, "goodput": dataclasses.asdict(run.goodput())}
+        print(json.dumps(dataclasses.asdict(run.status) | details))
+    else:
+        _report(run)
+        print(f"Checkpoints: {', '.join(map(str, run.checkpoints)) or 'none'}\n{run.goodput()}")
+
+
+@app.command()
+def resize(directory: Directory, devices: Devices = None, mesh: MeshText = None) -> None:
+    """Move a run to other devices while it trains."""
+    run = Run.open(directory)
+    run.resize(devices, mesh)
+    _report(run)
+
+
+def _add_steering_command(method: str, summary: str) -> None:
+    @app.command(method.replace("_", "-"), help=summary)
+    def steer(directory: Directory) -> None:
+        run = Run.open(directory)
+        getattr(run, method)()
+        _report(run)
+
+
+_add_steering_command("pause", "Checkpoint and pause at the next step boundary.")
+_add_steering_command("checkpoint", "Save a checkpoint, and train on.")
+_add_steering_command("stop", "Checkpoint, and end the workers.")
+_add_steering_command("remove_worker", "Take a local worker away, to try a failure.")
+_add_steering_command("add_worker", "Give a local worker back.")
+
+
+@app.command()
+def worker(
+    directory: Directory,
+    devices_per_process: Annotated[int | None, typer.Option(min=1, help="Where processes share a host. Default 1.")] = None,
+    mesh: MeshText = None,
+    until: Until = None,
+    detect: Annotated[bool, typer.Option("--detect", help="Let JAX find the cluster, as on a TPU pod.")] = False,
+    supervised: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
+    """Be one process of a group that torchrun, mpirun or srun started."""
+    run = RunDirectory(directory)
+    from workbench.runs.worker import work
+
+    try:
+        sys.exit(work(run, devices_per_process, mesh, until, supervised, detect))
+    except WorkbenchError as error:
+        print(f"Error: {error}", file=sys.stderr, flush=True)
+        code = supervisor.FINAL_ERROR
+    except Exception:
+        traceback.print_exc()
+        code = 1
+    os._exit(code)  # a normal exit would wait for peers that may be gone
+
+
+@app.command()
+def init(directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put them.")]) -> None:
+    """Copy the notebooks and configs into DIR. Files that are already there are kept."""
+    for folder in ("notebooks", "configs"):
+        source = settings.bundled(folder)
+        for file in sorted(file for pattern in ("*.ipynb", "*.py", "*.yaml", "workloads/*") for file in source.glob(pattern)):
+            target = directory.expanduser() / folder / file.relative_to(source)
+            print(f"{'kept' if target.exists() else 'wrote'} {target}")
+            if not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, target)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    try:
+        app(prog_name="workbench")
+    except (WorkbenchError, OSError) as error:
+        sys.exit(f"Error: {error}")

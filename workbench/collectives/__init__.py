@@ -1,0 +1,1 @@
+"""Collectives: reading them out of compiled programs, costing them, and all-reduce algorithms."""

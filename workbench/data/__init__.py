@@ -1,0 +1,1 @@
+"""Corpora, tokenizers, and batches as a pure function of seed and step."""

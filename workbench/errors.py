@@ -1,0 +1,19 @@
+"""The errors that carry a message for the user. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class WorkbenchError(ValueError):
+    """Input that cannot be used. The message names the cause and a way out."""
+
+
+class RunFailed(WorkbenchError, RuntimeError):
+    """Training ended in failure. The checkpoints that were reported saved are intact."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """Returns a sentence that offers the nearest known name, or all of them if none is near."""
+    names = list(dict.fromkeys(known))
+    near = difflib.get_close_matches(str(name), names, n=1)
+    return f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(names)}."

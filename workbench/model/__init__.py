@@ -1,0 +1,1 @@
+"""The Llama-style decoder, and loading other models."""

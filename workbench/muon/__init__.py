@@ -1,0 +1,1 @@
+"""Sharded Muon: a placement plan, its execution, and the optax transformation around them."""

@@ -1,0 +1,1 @@
+"""The run directory, and the processes that train in it and steer it."""

@@ -1,0 +1,231 @@
+"""The files of a run directory, which docs/run-directory.md describes. Nothing here needs JAX."""
+
+import contextlib
+import dataclasses
+import fcntl
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from workbench.errors import WorkbenchError
+from workbench.training.config import Config, load_config
+
+FORMAT = 1
+ACTIVE = ("starting", "running")
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    """Where a run stands.
+
+    Attributes:
+      state: created, starting, running, paused, stopped, finished or failed.
+      step: How many steps are done.
+      devices: The device count over all processes, or None before it is known.
+      mesh: The mesh's sizes, as text.
+      message: What the run waits for, or why it failed.
+      until: The step at which it will pause.
+      launcher: Who owns the processes: inline (`Run.train`), local (`Run.start`), torchrun or external.
+      capacity: How many devices those processes can reach.
+      platform: JAX's name for the devices. On "cpu" they are virtual.
+      updated: When this was written, in seconds since 1970.
+    """
+
+    state: str = "created"
+    step: int = 0
+    devices: int | None = None
+    mesh: str | None = None
+    processes: int = 1
+    message: str = ""
+    until: int | None = dataclasses.field(default=None, repr=False)
+    launcher: str | None = dataclasses.field(default=None, repr=False)
+    capacity: int | None = dataclasses.field(default=None, repr=False)
+    platform: str | None = dataclasses.field(default=None, repr=False)
+    updated: float = dataclasses.field(default=0.0, repr=False)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replaces a file so that a reader sees the old text or the new, never a part."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_text(text, "utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise WorkbenchError(f"{path} is damaged: {error}") from None
+
+
+def take_lock(path: Path, patience: float = 0.5) -> IO[bytes] | None:
+    """Locks `path` until the returned file closes or its holders die. Returns None if another holds it."""
+    file = path.open("ab")
+    deadline = time.monotonic() + patience  # `is_locked` holds the lock for an instant
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                file.close()
+                return None
+            time.sleep(0.02)
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+class Log:
+    """A file of JSON lines that one process appends to while others follow it."""
+
+    def __init__(self, path: Path):
+        self.path = path
+        self._rows: list[dict[str, Any]] = []
+        self._offset, self._tail = 0, b""
+
+    def append(self, row: dict[str, Any]) -> None:
+        with self.path.open("a+b") as file:
+            size = file.tell()
+            torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write((b"\n" if torn else b"") + json.dumps(row).encode() + b"\n")
+
+    def read(self) -> list[dict[str, Any]]:
+        """Returns all whole rows, parsing only new ones. The list is the same object until the file is rewritten."""
+        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+            file.seek(self._offset - len(self._tail))
+            if file.read(len(self._tail)) != self._tail:
+                self._rows, self._offset, self._tail = [], file.seek(0), b""
+            for line in file:
+                if line.endswith(b"\n"):
+                    self._offset, self._tail = self._offset + len(line), line
+                    with contextlib.suppress(ValueError):  # torn by a crash
+                        self._rows.append(json.loads(line))
+        return self._rows
+
+    def rewrite(self, rows: list[dict[str, Any]]) -> None:
+        write_atomically(self.path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+class RunDirectory:
+    """A run's config, status, logs, commands and locks."""
+
+    def __init__(self, path: str | os.PathLike[str]):
+        self.path = Path(path).expanduser().resolve()
+        if not (self.path / "run.json").is_file():
+            raise WorkbenchError(f"{path} is not a run directory: it has no run.json. Make one with `workbench train`.")
+        self.record = read_json(self.path / "run.json")
+        if self.record.get("format") != FORMAT:
+            raise WorkbenchError(
+                f"{path} has format {self.record.get('format')}, and this release reads {FORMAT}. Upgrade the workbench."
+            )
+        self.config: Config = load_config(self.path / "config.yaml")
+        self.metrics, self.events = Log(self.path / "metrics.jsonl"), Log(self.path / "events.jsonl")
+
+    def reload_config(self) -> Config:
+        self.config = load_config(self.path / "config.yaml")
+        return self.config
+
+    def folder(self, name: str) -> Path:
+        (self.path / name).mkdir(exist_ok=True)
+        return self.path / name
+
+    def log_event(self, event: str, step: int, **details: Any) -> None:
+        self.events.append({"time": time.time(), "event": event, "step": step, **details})
+
+    def lock(self, role: str, patience: float = 0.5) -> IO[bytes]:
+        """Takes the "owner" lock, of whoever answers for the run, or the "writer" lock, of its first process."""
+        try:
+            lock = take_lock(self.path / f"{role}.lock", patience)
+        except OSError as error:
+            raise WorkbenchError(f"Cannot write to {self.path}: {error.strerror}. Fork the run to train it.") from None
+        if lock is None:
+            raise WorkbenchError(f"Another process is already training in {self.path}. Stop it, or fork the run.")
+        return lock
+
+    @property
+    def alive(self) -> bool:
+        return is_locked(self.path / "owner.lock") or is_locked(self.path / "writer.lock")
+
+    def written_status(self) -> Status:
+        """Returns the status as last written, whether or not its writer lives."""
+        try:
+            return Status(**json.loads((self.path / "status.json").read_bytes()))
+        except (FileNotFoundError, ValueError):  # never written, or emptied by a power cut
+            step = max(self.checkpoint_steps(), default=0)
+            return Status("stopped", step) if step else Status()
+
+    def status(self) -> Status:
+        status = self.written_status()
+        if status.state not in ACTIVE or self.alive:
+            return status
+        if (again := self.written_status()) != status:  # it ended, or was replaced, in between
+            return again
+        if status.launcher == "torchrun" and time.time() < status.updated + self.config.elastic.timeout_seconds:
+            return dataclasses.replace(status, state="starting", message="Waiting for torchrun to restart the workers.")
+        message = "The trainer was killed, or its disk stopped taking writes. Resume to go on from the last checkpoint."
+        return dataclasses.replace(status, state="failed", message=message)
+
+    def update_status(self, **changes: Any) -> None:
+        status = dataclasses.replace(self.written_status(), **changes, updated=time.time())
+        write_atomically(self.path / "status.json", json.dumps(dataclasses.asdict(status)))
+
+    def set_state(self, state: str, message: str = "", **changes: Any) -> None:
+        """Changes the state, and logs the change as an event."""
+        step = changes.get("step", self.written_status().step)
+        self.log_event(state, step, **({"message": message} if message else {}))
+        self.update_status(state=state, message=message, **changes)
+
+    def reserve_space(self) -> None:
+        """Sets a little of the disk aside, so that `fail` can report a full one."""
+        (self.path / ".reserve").write_bytes(os.urandom(32 * 1024))
+
+    def fail(self, message: str, final: bool = True) -> None:
+        """Records a failure as best the disk allows. It is not `final` if a supervisor may still retry."""
+        with contextlib.suppress(OSError):
+            (self.path / ".reserve").unlink(missing_ok=True)
+            if final:
+                self.set_state("failed", message)
+            else:
+                self.log_event("error", self.written_status().step, message=message)
+
+    def checkpoint_steps(self) -> list[int]:
+        return sorted(int(path.name) for path in (self.path / "checkpoints").glob("*") if path.name.isdecimal())
+
+    def post(self, name: str, **arguments: Any) -> Path:
+        """Leaves a command. Its file disappears once it has taken effect."""
+        path = self.folder("commands") / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
+        write_atomically(path, json.dumps({"id": path.stem, "name": name, **arguments}))
+        return path
+
+    def commands(self) -> Iterator[dict[str, Any]]:
+        """Yields the waiting commands, oldest first."""
+        for path in sorted((self.path / "commands").glob("[0-9]*.json")):
+            with contextlib.suppress(FileNotFoundError):
+                yield read_json(path)
+
+    def answer(self, command: dict[str, Any], error: str | None = None) -> None:
+        path = self.path / "commands" / f"{command['id']}.json"
+        if error:
+            write_atomically(path.with_suffix(".error"), error)
+        path.unlink(missing_ok=True)
+
+    def drop_commands(self) -> None:
+        """Forgets commands that were meant for an earlier trainer."""
+        for command in self.commands():
+            self.answer(command)

@@ -1,0 +1,49 @@
+"""Where a run should train, settled as far as it can be without asking JAX."""
+
+import dataclasses
+import math
+from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.runs.directory import Status
+from workbench.sharding.sizes import device_count, fill_sizes, format_sizes, parse_sizes
+from workbench.training.config import Config
+
+DEFAULT_VIRTUAL_DEVICES = 8
+MAX_LOCAL_PROCESSES = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """A mesh as text, and the device count over all processes. None stands for all the devices found."""
+
+    mesh: str
+    devices: int | None
+    processes: int = 1
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int | None:
+    """Checks an optional count, which papermill or a shell may have passed as text."""
+    if value is not None and (not str(value).isdecimal() or int(value) < least):
+        raise WorkbenchError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return None if value is None else int(value)
+
+
+def settle(config: Config, last: Status, devices: Any, mesh: Any, processes: Any = 1) -> Placement:
+    """Fills in what was not asked for: from the last placement if nothing was, and otherwise from the config."""
+    devices = whole_number("devices", len(devices) if isinstance(devices, list | tuple) else devices)
+    processes = whole_number("processes", processes)
+    if mesh is None and devices is None and last.mesh and (last.devices or 1) % (processes or 1) == 0:
+        mesh, devices = last.mesh, last.devices
+    sizes = parse_sizes(dict(mesh.shape) if hasattr(mesh, "axis_names") else config.placement.mesh if mesh is None else mesh)
+    config.placement.check_axes(sizes)
+    devices = devices or device_count(sizes) or config.placement.devices
+    if processes is None:
+        processes = math.gcd(last.processes, devices or last.processes)
+    if processes > MAX_LOCAL_PROCESSES:
+        raise WorkbenchError(f"At most {MAX_LOCAL_PROCESSES} processes run on one machine. See docs/clusters.md.")
+    if devices is None and processes > 1:
+        devices = processes * max(1, DEFAULT_VIRTUAL_DEVICES // processes)
+    if devices and devices % processes:
+        raise WorkbenchError(f"{devices} devices do not divide among {processes} processes. Use a multiple of {processes}.")
+    return Placement(format_sizes(fill_sizes(sizes, devices) if devices else sizes), devices, processes)

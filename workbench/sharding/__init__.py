@@ -1,0 +1,1 @@
+"""Meshes, logical rules, layouts and reshard plans."""

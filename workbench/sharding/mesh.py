@@ -1,0 +1,53 @@
+"""Building meshes, with devices or from sizes alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh
+
+from workbench import runtime
+from workbench.sharding.sizes import Sizes, device_count, fill_sizes
+
+AnyMesh = Mesh | AbstractMesh
+
+
+def make_mesh(sizes: Sizes, devices: int | Sequence[Any] | None = None, explicit: bool = True) -> Mesh:
+    """Builds a mesh in JAX's topology-aware device order.
+
+    Args:
+      sizes: Axis sizes, as `{"data": 2, "fsdp": -1}` or `"data=2,fsdp=-1"`. One size may be -1.
+      devices: A count or a list. By default, as many as `sizes` takes, or all of them if it has a -1.
+      explicit: Whether the axes are Explicit or Auto.
+
+    Returns:
+      A plain `jax.sharding.Mesh`.
+    """
+    chosen = runtime.pick_devices(device_count(sizes) if devices is None else devices)
+    filled = fill_sizes(sizes, len(chosen))
+    types = (AxisType.Explicit if explicit else AxisType.Auto,) * len(filled)
+    return jax.make_mesh(tuple(filled.values()), tuple(filled), types, devices=chosen)
+
+
+def as_mesh(mesh: AnyMesh | Sizes) -> AnyMesh:
+    """Returns a mesh unchanged, and sizes as an abstract mesh, which needs no devices."""
+    if isinstance(mesh, AnyMesh):
+        return mesh
+    filled = fill_sizes(mesh, None if device_count(mesh) else jax.device_count())
+    return AbstractMesh(tuple(filled.values()), tuple(filled))
+
+
+def with_auto_axes(mesh: Mesh) -> Mesh:
+    """Returns the same devices in the same order, under Auto axes."""
+    return Mesh(mesh.devices, mesh.axis_names)
+
+
+def axis_positions(sizes: dict[str, int], axes: Sequence[str]) -> np.ndarray:
+    """Returns, for each device in mesh order, its index along `axes` taken together (first axis major)."""
+    grid = np.indices(tuple(sizes.values())).reshape(len(sizes), int(np.prod(list(sizes.values()))))
+    coordinates = dict(zip(sizes, grid))
+    position = np.zeros(grid.shape[1], int)
+    for axis in axes:
+        position = position * sizes[axis] + coordinates[axis]
+    return position

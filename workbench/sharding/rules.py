@@ -1,0 +1,128 @@
+"""Logical axis names, and the rules that resolve them to mesh axes."""
+
+import contextlib
+import contextvars
+import dataclasses
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from workbench.errors import WorkbenchError, suggest
+from workbench.sharding.mesh import AnyMesh, as_mesh
+from workbench.sharding.sizes import Sizes
+from workbench.sharding.specs import Axes, axes_of, axes_size, to_spec
+
+Rules = Sequence[tuple[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Fallback:
+    """A dimension that stays replicated. It is `expected` if the mesh merely lacks the rule's axes."""
+
+    dimension: int
+    name: str
+    reason: str
+    expected: bool = False
+
+    def __str__(self) -> str:
+        return f"dimension {self.dimension} ({self.name}) is replicated: {self.reason}"
+
+
+def resolve(
+    names: Iterable[Any], rules: Rules, sizes: Mapping[str, int], shape: Sequence[int] | None = None
+) -> tuple[P, tuple[Fallback, ...]]:
+    """Returns the spec for logical `names`, and the reason for each dimension that stays replicated."""
+    names = tuple(names)
+    if shape is not None and len(names) > len(shape):
+        raise WorkbenchError(f"{names} has {len(names)} entries for the shape {tuple(shape)}. Give one per dimension.")
+    rules = list(rules.items() if isinstance(rules, Mapping) else rules)
+    known = [name for name, _ in rules]
+    rules += [(axis, axis) for axis in sizes if axis not in known]  # a mesh axis stands for itself
+    parts = [(dim, name) for dim, entry in enumerate(names) for name in axes_of(entry)]
+    chosen: dict[tuple[int, str], Axes] = {}
+    refused: dict[tuple[int, str], Fallback] = {}
+    for name, target in rules:
+        wanted = axes_of(target)
+        axes = tuple(axis for axis in wanted if axis in sizes)
+        for part in parts:
+            if part[1] != name or part in chosen:
+                continue
+            dim = part[0]
+            taken = [(axis, other) for other, held in chosen.items() for axis in held if axis in axes]
+            ways = axes_size(sizes, axes + axes_of([held for other, held in chosen.items() if other[0] == dim]))
+            if wanted and not axes:
+                refused.setdefault(part, Fallback(dim, name, f"the mesh has no axis {' or '.join(wanted)}", True))
+            elif taken:
+                axis, (other_dim, other_name) = taken[0]
+                refused[part] = Fallback(dim, name, f"the axis {axis} is taken by dimension {other_dim} ({other_name})")
+            elif shape is not None and shape[dim] % ways:
+                refused[part] = Fallback(dim, name, f"{shape[dim]} does not divide by {'×'.join(axes)}={ways}")
+            else:
+                chosen[part] = axes
+    fallbacks = tuple(
+        refused.get(part) or Fallback(*part, f"no rule has this name. {suggest(part[1], known or sizes)}")
+        for part in parts
+        if part not in chosen
+    )
+    spec = to_spec(axes_of([chosen.get(part) for part in parts if part[0] == dim]) for dim in range(len(names)))
+    return P(*(old if old is P.UNCONSTRAINED else new for old, new in zip(names, spec))), fallbacks
+
+
+def resolve_spec(spec: Iterable[Any], rules: Rules, mesh: AnyMesh | Sizes, shape: Sequence[int] | None = None) -> P:
+    """Resolves logical axis names to a `PartitionSpec`.
+
+    Rules are tried in order, as in Linen and MaxText, and the first that can be used wins. A rule cannot
+    be used if the mesh has none of its axes, if an earlier rule took one of them, or if they do not
+    divide the dimension. A dimension without a usable rule is replicated, with a warning unless the
+    mesh merely lacks the axes.
+
+    Args:
+      spec: A logical name, or None, for each dimension.
+      rules: `(name, axes)` pairs, where `axes` is a mesh axis, a tuple of them, or None.
+      mesh: A mesh, or its sizes.
+      shape: The array's shape, to check that the axes divide it.
+    """
+    resolved, fallbacks = resolve(spec, rules, dict(as_mesh(mesh).shape), shape)
+    for fallback in fallbacks:
+        if not fallback.expected:
+            warnings.warn(str(fallback), stacklevel=2)
+    return resolved
+
+
+_active: contextvars.ContextVar[tuple[AnyMesh, Rules] | None] = contextvars.ContextVar("rules", default=None)
+
+
+@contextlib.contextmanager
+def use_rules(mesh: AnyMesh, rules: Rules) -> Iterator[None]:
+    """Makes `constrain` resolve names on `mesh`, which has Auto axes, while a model is traced."""
+    token = _active.set((mesh, rules))
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def constrain(x: jax.Array, *names: str | None) -> jax.Array:
+    """Shards an activation by logical names, with the run's mesh and rules. Outside a run, returns `x`."""
+    if (active := _active.get()) is None:
+        return x
+    mesh, rules = active
+    spec, _ = resolve(names, rules, dict(mesh.shape), x.shape)
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+
+def leaf_name(path: Sequence[Any]) -> str:
+    """Returns a pytree path as `layers/attention/query`, without the `value` that NNX variables add."""
+    if path and path[-1] == jax.tree_util.GetAttrKey("value"):
+        path = path[:-1]
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
+
+
+def match_suffix(name: str, table: Mapping[str, Any]) -> Any:
+    """Returns the entry for the longest tail of the path `name`. This gives a moment its parameter's entry."""
+    parts = name.split("/")
+    return next((table[tail] for i in range(len(parts)) if (tail := "/".join(parts[i:])) in table), None)

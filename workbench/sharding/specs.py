@@ -1,0 +1,80 @@
+"""Partition specs: checking, filtering and printing them."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jax.sharding import PartitionSpec as P
+
+from workbench.errors import WorkbenchError, suggest
+from workbench.sharding.mesh import AnyMesh, as_mesh
+from workbench.sharding.sizes import Sizes
+from workbench.units import format_dtype
+
+Axes = tuple[str, ...]
+
+
+def axes_of(entry: Any) -> Axes:
+    """Returns the mesh axes in one entry of a spec, flattening nested tuples."""
+    if entry is None or entry is P.UNCONSTRAINED:
+        return ()
+    if isinstance(entry, tuple | list):
+        return tuple(axis for part in entry for axis in axes_of(part))
+    return (entry,)
+
+
+def axes_by_dimension(spec: Iterable[Any], rank: int) -> tuple[Axes, ...]:
+    """Returns a tuple of mesh axes for each of `rank` dimensions."""
+    entries = tuple(axes_of(entry) for entry in spec)
+    return entries + ((),) * (rank - len(entries))
+
+
+def to_spec(dimensions: Iterable[Sequence[str]]) -> P:
+    """The inverse of `axes_by_dimension`."""
+    return P(*(tuple(axes) if len(axes) > 1 else axes[0] if axes else None for axes in dimensions))
+
+
+def axes_size(sizes: Mapping[str, int], axes: Iterable[str]) -> int:
+    """Returns how many devices lie along `axes`."""
+    return math.prod(sizes[axis] for axis in axes)
+
+
+def filter_spec(spec: Iterable[Any], mesh: AnyMesh | Sizes) -> P:
+    """Returns `spec` without the axes that `mesh` lacks. UNCONSTRAINED entries stay."""
+    names, entries = as_mesh(mesh).axis_names, tuple(spec)
+    kept = to_spec([axis for axis in axes_of(entry) if axis in names] for entry in entries)
+    return P(*(old if old is P.UNCONSTRAINED else new for old, new in zip(entries, kept)))
+
+
+def check_spec(spec: Iterable[Any], shape: Sequence[int], sizes: Mapping[str, int], role: str) -> tuple[Axes, ...]:
+    """Returns `axes_by_dimension`, or raises an error that names the dimension and a way out."""
+    entries = (spec,) if isinstance(spec, str) else tuple(spec)
+    if len(entries) > len(shape):
+        raise WorkbenchError(
+            f"The {role} spec has {len(entries)} entries, but an array of shape {tuple(shape)} has no "
+            f"dimension {len(shape)}. Remove the extra entries."
+        )
+    dimensions = axes_by_dimension(entries, len(shape))
+    used: dict[str, int] = {}
+    for dim, axes in enumerate(dimensions):
+        where = f"Dimension {dim} of the {role} spec"
+        if dim < len(entries) and entries[dim] is P.UNCONSTRAINED:
+            raise WorkbenchError(f"{where} is UNCONSTRAINED, which is no layout. Name its axes, or use None.")
+        for axis in axes:
+            if axis not in sizes:
+                raise WorkbenchError(f"{where} names the axis {axis!r}, which the mesh lacks. {suggest(axis, sizes)}")
+            if axis in used:
+                raise WorkbenchError(f"{where} uses the axis {axis!r}, as dimension {used[axis]} does. Use it once.")
+            used[axis] = dim
+        if shape[dim] % (ways := axes_size(sizes, axes)):
+            raise WorkbenchError(
+                f"{where} splits {shape[dim]} elements {ways} ways ({'×'.join(axes)}), which does not divide. "
+                f"Pad it to {-(-shape[dim] // ways) * ways}, or use fewer axes."
+            )
+    return dimensions
+
+
+def notation(dtype: object, shape: Sequence[int], dimensions: Sequence[Axes]) -> str:
+    """Returns JAX's notation for a sharded array, such as `f32[16@x, 8@(y,z), 4]`."""
+    marks = ["" if not axes else f"@{axes[0]}" if len(axes) == 1 else f"@({','.join(axes)})" for axes in dimensions]
+    return f"{format_dtype(dtype)}[{', '.join(f'{size}{mark}' for size, mark in zip(shape, marks))}]"

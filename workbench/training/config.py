@@ -1,0 +1,133 @@
+"""The config of a run. docs/config.md describes each key."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from workbench import settings
+from workbench.data.config import DataConfig
+from workbench.errors import WorkbenchError, suggest
+from workbench.model.config import ModelConfig
+from workbench.settings import Section
+from workbench.sharding.sizes import Sizes, format_sizes, parse_sizes
+
+DEFAULT_RULES = (
+    ("batch", ("data", "fsdp")),
+    ("expert", ("expert",)),
+    ("vocab", ("tensor",)),
+    ("heads", ("tensor",)),
+    ("kv_heads", ("tensor",)),
+    ("mlp", ("tensor",)),
+    ("embed", ("fsdp",)),
+    ("layers", ()),
+    ("head_dim", ()),
+    ("norm", ()),
+)
+# Keys that say where and how an experiment runs, and do not change what it computes.
+_PLACEMENT_KEYS = ("checkpoint.", "placement.", "elastic.", "train.microbatches", "model.remat", "model.unroll")
+
+
+class OptimizerConfig(Section):
+    name: Literal["muon", "adamw"] = "muon"
+    learning_rate: PositiveFloat = 3e-3
+    adam_scale: PositiveFloat = 1.0
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    warmup_steps: NonNegativeInt = 10
+    final_fraction: float = Field(0.1, ge=0, le=1)
+    weight_decay: NonNegativeFloat = 0.0
+    clip: PositiveFloat | None = 1.0
+    momentum: float = Field(0.9, ge=0, lt=1)
+    adam_b1: float = Field(0.9, ge=0, lt=1)
+    adam_b2: float = Field(0.99, ge=0, lt=1)
+    ns_coeffs: Literal["standard", "polar_express"] = "standard"
+    ns_steps: int = Field(5, ge=1, le=32)
+    ns_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+
+
+class TrainConfig(Section):
+    steps: int = Field(100, ge=1, lt=2**31)
+    batch_size: PositiveInt = 8
+    microbatches: PositiveInt = 1
+    eval_every: PositiveInt = 50
+    eval_tokens: PositiveInt | None = 4096
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt = 50
+    keep: PositiveInt = 3
+
+
+class PlacementConfig(Section):
+    mesh: str = "fsdp=-1"
+    devices: PositiveInt | None = None
+    rules: tuple[tuple[str, tuple[str, ...]], ...] = DEFAULT_RULES
+
+    @field_validator("mesh", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> str:
+        return format_sizes(parse_sizes(value))
+
+    @field_validator("rules", mode="before")
+    @classmethod
+    def _axes_as_tuples(cls, value: Any) -> Any:
+        try:
+            pairs = value.items() if isinstance(value, Mapping) else value
+            return [(name, (axes,) if isinstance(axes, str) else axes or ()) for name, axes in pairs]
+        except (TypeError, ValueError):
+            raise ValueError("write rules as [name, axes] pairs, such as [[batch, [data, fsdp]], [embed, fsdp]]") from None
+
+    def check_axes(self, sizes: Sizes) -> None:
+        """Refuses a mesh axis that no rule uses, since its devices would only repeat one another's work."""
+        used = [axis for _, axes in self.rules for axis in axes]
+        for axis, size in parse_sizes(sizes).items():
+            if axis not in used and size != 1:
+                raise WorkbenchError(f"No rule in placement.rules uses the mesh axis {axis!r}. {suggest(axis, used)}")
+
+
+class ElasticConfig(Section):
+    max_retries: NonNegativeInt = 3
+    timeout_seconds: PositiveFloat = 300.0
+    min_devices: PositiveInt | None = None
+    heartbeat_seconds: float = Field(60.0, ge=2)
+    idle_seconds: NonNegativeFloat = 600.0
+
+
+class Config(Section):
+    seed: int = Field(0, ge=0, lt=2**32)
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    placement: PlacementConfig = PlacementConfig()
+    elastic: ElasticConfig = ElasticConfig()
+
+    def override(self, overrides: Mapping[str, Any] | None) -> "Config":
+        """Returns a copy with dotted keys, such as `{"train.steps": 40}`, replaced."""
+        return settings.validate(Config, self.model_dump(), overrides, "The overrides")
+
+    def experiment(self) -> dict[str, Any]:
+        """Returns the dotted keys that define the experiment, with their values."""
+        flat = {"seed": self.seed}
+        for section, values in self.model_dump(mode="json", exclude={"seed"}).items():
+            flat |= {f"{section}.{key}": value for key, value in values.items()}
+        return {key: value for key, value in flat.items() if not key.startswith(_PLACEMENT_KEYS)}
+
+
+ConfigSource = Config | str | os.PathLike[str]
+
+
+def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Reads and validates a config.
+
+    Args:
+      source: A bundled name, such as "tiny" or "small", the path of a YAML file, or a config.
+      overrides: Values by dotted key, such as `{"train.steps": 40}`.
+    """
+    if isinstance(source, Config):
+        return source.override(overrides)
+    path = settings.locate(source, settings.bundled("configs"))
+    origin = f"{source} with its overrides" if overrides else source
+    return settings.validate(Config, settings.read_yaml(path), overrides, origin)
