@@ -1,0 +1,145 @@
+"""A reader for the text of a compiled XLA program: instructions, replica groups and source lines."""
+
+import dataclasses
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+
+_INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*)")
+_COMPUTATION = re.compile(r"(ENTRY )?%?([\w.\-]+) .*\{$")
+_ARRAY = re.compile(r"\b(pred|[a-z]+\d\w*)\[([\d,<=]*)\]")
+_IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
+
+
+@dataclasses.dataclass(frozen=True)
+class Array:
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return -(-self.size * (int(bits[0]) if bits else 8) // 8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    name: str
+    results: tuple[Array, ...]
+    opcode: str
+    arguments: str
+    operands: tuple[str, ...]
+    attributes: str
+    root: bool
+
+    @property
+    def bytes(self) -> int:
+        return sum(array.bytes for array in self.results)
+
+    def numbers(self, pattern: str) -> list[int]:
+        """Returns the integers in the first group of `pattern`, searched for in the attributes."""
+        match = re.search(pattern, self.attributes)
+        return _integers(match[1]) if match else []
+
+    def callees(self, *keys: str) -> list[str]:
+        found = re.findall(rf"\b(?:{'|'.join(keys)})=(\{{[^}}]*\}}|%?[\w.\-]+)", self.attributes)
+        return [name for text in found for name in re.findall(r"[\w.\-]+", text)]
+
+
+def _integers(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]
+
+
+def _instruction(match: re.Match[str]) -> Instruction:
+    root, name, result, opcode, rest = match.groups()
+    depth, end = 1, len(rest)
+    for bracket in re.finditer(r"[()]", rest):
+        if not (depth := depth + (1 if bracket[0] == "(" else -1)):
+            end = bracket.start()
+            break
+    results = tuple(Array(dtype, tuple(_integers(dims))) for dtype, dims in _ARRAY.findall(result))
+    return Instruction(name, results, opcode, rest[:end], tuple(re.findall(r"%([\w.\-]+)", rest[:end])), rest[end:], bool(root))
+
+
+class Module:
+    """A program: its computations by name, each a dict of its instructions in order."""
+
+    def __init__(self, text: str):
+        self.computations: dict[str, dict[str, Instruction]] = {}
+        self.entry = ""
+        partitions = re.search(r"num_partitions=(\d+)", text)
+        self.devices = int(partitions[1]) if partitions else 1
+        self._tables: dict[str, dict[int, str]] = {}
+        body: dict[str, Instruction] = {}
+        table: dict[int, str] = {}
+        for line in text.splitlines():
+            if match := _INSTRUCTION.match(line):
+                body[match[2]] = _instruction(match)
+            elif line in ("FileNames", "FunctionNames", "FileLocations", "StackFrames"):
+                table = self._tables[line] = {}
+            elif line[:1].isdigit():
+                number, _, entry = line.partition(" ")
+                table[int(number)] = entry
+            elif match := _COMPUTATION.match(line):
+                body = self.computations[match[2]] = {}
+                self.entry = match[2] if match[1] else self.entry
+
+    def source(self, instruction: Instruction) -> str | None:
+        """Returns `file.py:line` for the innermost frame that is not inside Flax, optax or JAX."""
+        if inline := re.search(r'source_file="([^"]*)" source_line=(\d+)', instruction.attributes):
+            return f"{Path(inline[1]).name}:{inline[2]}"
+        frames: list[tuple[Path, int]] = []
+        frame = next(iter(instruction.numbers(r"stack_frame_id=(\d+)")), 0)
+        while frame in self._tables.get("StackFrames", {}) and len(frames) < 100:
+            location, parent = _integers(self._tables["StackFrames"][frame])
+            file, _, line = _integers(self._tables["FileLocations"][location])[:3]
+            frames.append((Path(self._tables["FileNames"][file].strip('"')), line))
+            frame = parent - 1  # XLA prints a parent's id plus one
+        for path, line in sorted(frames, key=lambda found: bool({"flax", "optax", "jax"} & set(found[0].parts[-5:-1]))):
+            return f"<cell>:{line}" if path.parent.name.startswith("ipykernel_") else f"{path.name}:{line}"
+        return None
+
+
+def _iota(dims: str, order: str | None) -> np.ndarray:
+    shape = _integers(dims)
+    return np.arange(math.prod(shape)).reshape(shape).transpose(_integers(order) if order else None or range(len(shape))).ravel()
+
+
+def _mesh_groups(axes: str, device_ids: str | None, chosen: str) -> np.ndarray:
+    """Reads `mesh['x'=2,'y'=4] {'y':(2)2}`, where `(2)2` is the part of size 2 after a major part of size 2."""
+    sizes = {name: int(size) for name, size in re.findall(r"'([^']*)'=(\d+)", axes)}
+    positions = np.arange(math.prod(sizes.values()))
+    coordinates = dict(zip(sizes, np.unravel_index(positions, tuple(sizes.values()))))
+    member, group_size = np.zeros_like(positions), 1
+    for name, major, part in re.findall(r"'([^']*)'(?::\((\d+)\)(\d+))?", chosen):
+        size = int(part or sizes[name])
+        stride = sizes[name] // int(major or 1) // size
+        digit = coordinates[name] // stride % size
+        coordinates[name] = coordinates[name] - digit * stride
+        member, group_size = member * size + digit, group_size * size
+    order = np.lexsort((member, np.ravel_multi_index(tuple(coordinates.values()), tuple(sizes.values()))))
+    if device_ids:
+        iota = re.fullmatch(_IOTA, device_ids)
+        positions = _iota(*iota.groups()) if iota else np.array(_integers(device_ids))  # type: ignore[arg-type]
+    return positions[order].reshape(-1, group_size)
+
+
+def replica_groups(attributes: str, devices: int) -> np.ndarray | None:
+    """Returns `[group, member]` device numbers, or None for a spelling that is not known."""
+    _, found, text = attributes.partition("replica_groups=")
+    if not found or text.startswith("{}"):
+        return np.arange(devices)[None]
+    if match := re.match(r"\{((?:\{[\d, ]*\},? ?)+)\}", text):
+        groups = [_integers(group) for group in re.findall(r"\{([^}]*)\}", match[1])]
+        return np.array(groups) if len(set(map(len, groups))) == 1 else None
+    if match := re.match(rf"\[(\d+),(\d+)\]<={_IOTA}", text):
+        return _iota(match[3], match[4]).reshape(int(match[1]), int(match[2]))
+    if match := re.match(r"mesh\[([^\]]*)\](?:, device_ids=\((.*?)\))? \{([^}]*)\}", text):
+        return _mesh_groups(*match.groups())
+    return None
