@@ -74,7 +74,8 @@ def test_every_kind_of_leaf(explicit):
     [
         {"nesterov": False, "beta": 0.8, "eps": 1e-2, "ns_steps": 7, "preconditioning": "spectral"},
         {"adaptive": True, "consistent_rms": 0.2, "ns_coeffs": "dion", "preconditioning": "schatten"},
-        {"weight_decay": 0.3, "weight_decay_mask": lambda p: jax.tree.map(lambda x: x.ndim == 3, p), "ns_steps": 1},
+        {"weight_decay": 0.3, "weight_decay_mask": lambda p: jax.tree.map(lambda x: x.ndim == 3, p), "ns_steps": 1,
+         "learning_rate": optax.linear_schedule(1.0, 0.1, 4)},
         {"preconditioning": "aol", "ns_coeffs": [(3.0, -3.2, 1.2), (2.0, -1.5, 0.5)]},
         {"adam_b1": 0.5, "adam_b2": 0.9, "adam_eps_root": 0.1, "adam_weight_decay": 0.2, "adam_learning_rate": 3.0,
          "learning_rate": optax.linear_schedule(1.0, 0.1, 4)},

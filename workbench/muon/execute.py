@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import PartitionSpec as P
 
 from workbench import runtime
@@ -35,6 +36,12 @@ def _as_block(matrices: Array, leaf: Leaf, shape: Sequence[int]) -> Array:
     return matrices.reshape([shape[dim] for dim in order]).transpose(np.argsort(order).tolist())
 
 
+def _transpose(matrices: Array) -> Array:
+    """Transposes a bucket's worth. Left to itself, XLA would transpose the whole leaf ahead of the loop."""
+    row_major = Layout((0, 1, 2))
+    return with_layout_constraint(with_layout_constraint(matrices, row_major).mT, row_major)
+
+
 def _send(collective: Callable[..., Array], x: Array, axes: Axes, **options: Any) -> Array:
     """Runs a collective. bfloat16 travels as its bits, because XLA on CPU would widen it to float32."""
     if not axes:
@@ -45,6 +52,7 @@ def _send(collective: Callable[..., Array], x: Array, axes: Axes, **options: Any
     return lax.bitcast_convert_type(bits, jnp.bfloat16)
 
 
+@functools.partial(jax.jit, static_argnames=("pool", "method"))  # traced once for all of a pool's buckets
 def _whole_matrix(x: Array, pool: Pool, method: Method, eps: Any) -> Array:
     """Orthogonalises one matrix, or each of those that are fused in it."""
 
@@ -120,24 +128,21 @@ def _run_bucket(x: Array, bucket: Bucket, plan: MuonPlan, eps: Any) -> Array:
     return _on_owners(x, bucket, plan.sizes, fn)
 
 
-def _on_device(plan: MuonPlan, momenta: list[Array], gradients: list[Array], scalars: tuple[Any, ...]) -> list[Array]:
-    of_momentum, of_gradient, eps = scalars
-    inputs = [(_as_matrices(m, leaf), _as_matrices(g, leaf)) for m, g, leaf in zip(momenta, gradients, plan.leaves)]
-    results = [jnp.zeros_like(gradient) for _, gradient in inputs]
+def _on_device(plan: MuonPlan, blocks: list[Array], factors: list[Any], eps: Any) -> list[Array]:
+    """Replaces each leaf's matrices in place, a bucket at a time, so that no copy of the whole model is made."""
+    stacks = [_as_matrices(block, leaf) for block, leaf in zip(blocks, plan.leaves)]
 
-    def fill(bucket: Bucket, offset: Array, index: Any, outputs: list[Array]) -> list[Array]:
+    def replace(bucket: Bucket, zero: Array, index: Any, held: list[Array]) -> list[Array]:
         starts = [piece.start + index * piece.count for piece in bucket.pieces]
         wire = jnp.bfloat16 if plan.method.half else bucket.pool.dtype  # float16 lacks the range of raw gradients
-        parts = []
-        for piece, start in zip(bucket.pieces, starts):
-            m, g = (lax.dynamic_slice_in_dim(x, start, piece.count) for x in inputs[piece.leaf])
-            direction = (of_momentum * m + (of_gradient + offset) * g).astype(wire)
-            parts.append(direction.mT if piece.transposed else direction)
-        done = _run_bucket(jnp.concatenate(parts), bucket, plan, eps)
+        parts = [lax.dynamic_slice_in_dim(x, start, piece.count) for x, piece, start in zip(held, bucket.pieces, starts)]
+        parts = [_transpose(part) if piece.transposed else part for part, piece in zip(parts, bucket.pieces)]
+        done = _run_bucket((jnp.concatenate(parts) + zero).astype(wire), bucket, plan, eps)
         parts = jnp.split(done, list(itertools.accumulate(piece.count for piece in bucket.pieces[:-1])))
+        parts = [_transpose(part) if piece.transposed else part for part, piece in zip(parts, bucket.pieces)]
         return [
-            lax.dynamic_update_slice_in_dim(out, (part.mT if piece.transposed else part).astype(out.dtype), start, 0)
-            for out, part, piece, start in zip(outputs, parts, bucket.pieces, starts)
+            lax.dynamic_update_slice_in_dim(x, (factors[piece.leaf] * part.astype(x.dtype)).astype(x.dtype), start, 0)
+            for x, part, piece, start in zip(held, parts, bucket.pieces, starts)
         ]
 
     # Each bucket waits for the one before the last, so two are in flight: one can travel while the other
@@ -145,24 +150,23 @@ def _on_device(plan: MuonPlan, momenta: list[Array], gradients: list[Array], sca
     # the wait is a zero that is computed from the earlier result.
     zeros = [jnp.float32(0)] * 2
     for bucket in plan.buckets:
-        body = functools.partial(fill, bucket, zeros[-2])
-        outputs = [results[piece.leaf] for piece in bucket.pieces]
-        outputs = body(0, outputs) if bucket.rounds == 1 else lax.fori_loop(0, bucket.rounds, body, outputs)
-        for piece, output in zip(bucket.pieces, outputs):
-            results[piece.leaf] = output
-        zeros.append(0.0 * jnp.isnan(outputs[0][bucket.pieces[0].start, 0, 0]).astype(jnp.float32) * of_gradient)
-    return [_as_block(result, leaf, g.shape) for result, leaf, g in zip(results, plan.leaves, gradients)]
+        body, held = functools.partial(replace, bucket, zeros[-2]), [stacks[piece.leaf] for piece in bucket.pieces]
+        held = body(0, held) if bucket.rounds == 1 else lax.fori_loop(0, bucket.rounds, body, held)
+        for piece, stack in zip(bucket.pieces, held):
+            stacks[piece.leaf] = stack
+        zeros.append(0 * jnp.nan_to_num(held[0][bucket.pieces[0].start, 0, 0].real).astype(jnp.float32))
+    return [_as_block(stack, leaf, block.shape) for stack, leaf, block in zip(stacks, plan.leaves, blocks)]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def execute(plan: MuonPlan, mesh: Any, momenta: list[Array], gradients: list[Array], scalars: tuple) -> list[Array]:
-    """Orthogonalises `a * momentum + b * gradient` for each leaf, where `scalars` is `(a, b, eps)`.
+def execute(plan: MuonPlan, mesh: Any, directions: list[Array], factors: list[Any], eps: Any) -> list[Array]:
+    """Orthogonalises the matrices of each of the plan's leaves, and multiplies them by the leaf's factor.
 
-    The sum is formed a bucket at a time, so that no copy of the whole model is made.
+    `mesh` is None on one device. Scaling here lets the result be the update itself, where a later pass would
+    need a temporary as large as a leaf.
     """
     run = functools.partial(_on_device, plan)
     if mesh is None:
-        return run(momenta, gradients, scalars)
+        return run(directions, factors, eps)
     specs = [to_spec(leaf.spec) for leaf in plan.leaves]
-    sharded = jax.shard_map(run, mesh=mesh, in_specs=(specs, specs, P()), out_specs=specs, check_vma=False)
-    return sharded(momenta, gradients, scalars)
+    return jax.shard_map(run, mesh=mesh, in_specs=(specs, P(), P()), out_specs=specs, check_vma=False)(directions, factors, eps)

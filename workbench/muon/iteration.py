@@ -107,17 +107,19 @@ def _product(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
 
 
-def _symmetric_product(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Returns a @ b, known to be symmetric, from its blocks on and above the diagonal."""
+def _symmetric_product(a: jax.Array, b: jax.Array | None = None) -> jax.Array:
+    """Returns a @ b, known to be symmetric, or else a @ aᵀ, from its blocks on and below the diagonal."""
     n = a.shape[-2]
-    height = n // _strips(n)
-    starts = range(0, n, height)
-    upper = {i: _product(a[..., i : i + height, :], b[..., i:]) for i in starts}
-    rows = [
-        jnp.concatenate([*(upper[j][..., i - j : i - j + height].mT.conj() for j in starts if j < i), upper[i]], -1)
-        for i in starts
+    width = n // _strips(n)
+    starts = range(0, n, width)
+    # Slicing before transposing lets XLA fold the transpose into the product.
+    strips = {j: a[..., j : j + width, :].mT.conj() if b is None else b[..., j : j + width] for j in starts}
+    lower = {j: _product(a[..., j:, :], strips[j]) for j in starts}
+    columns = [
+        jnp.concatenate([*(lower[i][..., j - i : j - i + width, :].mT.conj() for i in starts if i < j), lower[j]], -2)
+        for j in starts
     ]
-    return jnp.concatenate(rows, -2)
+    return jnp.concatenate(columns, -1)
 
 
 def _precondition(x: jax.Array, gram: jax.Array, kind: str, norm: jax.Array, eps: Any) -> tuple[jax.Array, jax.Array]:
@@ -152,7 +154,7 @@ def orthogonalize(x: jax.Array, method: Method, eps: Any = 1e-8, axes: tuple[str
     identity = jnp.eye(n, dtype=jnp.float32)
 
     for index, run in enumerate(method.runs(n, columns * ways, ways)):
-        gram = jax.lax.psum(_symmetric_product(x, x.mT.conj()), axes)
+        gram = jax.lax.psum(_symmetric_product(x), axes)
         if index == 0 and not frobenius:
             x, gram = _precondition(x, gram, method.preconditioning, norm, eps)
         gram = gram.astype(dtype)

@@ -36,15 +36,18 @@ class ShardedMuon(optax.GradientTransformationExtraArgs):
     plan: Callable[[Any], MuonPlan]
 
 
-def _scale(leaf: Leaf, update: jax.Array, direction: jax.Array | None, consistent_rms: Any) -> jax.Array:
-    """Applies optax's scaling by shape and, given the `direction`, by dual norm, to each fused matrix by itself."""
+def _shape_scales(leaf: Leaf, consistent_rms: Any) -> list[Any]:
+    """Returns optax's scaling by shape, for each of the matrices that are fused in the leaf."""
     fan_in, widths = leaf.size(leaf.reduction), leaf.splits or (leaf.size(leaf.output),)
-    scales = [
-        math.sqrt(max(1, width / fan_in)) if consistent_rms is None else math.sqrt(max(fan_in, width)) * consistent_rms
-        for width in widths
-    ]
+    if consistent_rms is None:
+        return [math.sqrt(max(1, width / fan_in)) for width in widths]
+    return [math.sqrt(max(fan_in, width)) * consistent_rms for width in widths]
+
+
+def _scale_parts(leaf: Leaf, update: jax.Array, scales: list[Any], direction: jax.Array | None) -> jax.Array:
+    """Scales each fused matrix by itself and, given the `direction`, also by its dual norm."""
     along_output = [-1 if dim == leaf.output[0] else 1 for dim in range(update.ndim)]
-    part = np.repeat(np.arange(len(widths)), widths).reshape(along_output) if leaf.splits else np.zeros((), int)
+    part = np.repeat(np.arange(len(scales)), leaf.splits).reshape(along_output) if leaf.splits else 0
     if direction is not None:
         scales = [scale * jnp.sum(direction.conj() * update * (part == i)) for i, scale in enumerate(scales)]
     return (update * sum(scale * (part == i) for i, scale in enumerate(scales))).astype(update.dtype)
@@ -116,6 +119,9 @@ def sharded_muon(
         sizes = () if mesh is None else mesh.shape_tuple
         return place(leaves, sizes, dataclasses.replace(method, exact_products=exact), limit), mesh
 
+    def rate(count: Any) -> Any:
+        return learning_rate(count) if callable(learning_rate) else learning_rate
+
     def init_momentum(params: optax.Params) -> MuonState:
         return MuonState(jnp.zeros([], jnp.int32), optax.tree.zeros_like(params, dtype=mu_dtype))
 
@@ -126,19 +132,20 @@ def sharded_muon(
             # The weights that optax's bias corrections give the momentum and the gradient.
             now, ahead = 1 - beta**count, 1 - beta ** optax.safe_increment(count)
             weights = (beta / ahead, (1 - beta) / now) if nesterov else (1 / now, 0.0)
-            momenta, (gradients, structure) = jax.tree.leaves(mu), jax.tree.flatten(updates)
-            results = execute(placement, mesh, momenta, gradients, (*weights, eps))
-            scaled = [
-                _scale(leaf, result, weights[0] * m + weights[1] * g if adaptive else None, consistent_rms)
-                for leaf, result, m, g in zip(placement.leaves, results, momenta, gradients)
-            ]
-            return structure.unflatten(scaled), MuonState(count, optax.tree.cast(mu, mu_dtype))
+            blend = jax.tree.map(lambda m, g: (weights[0] * m + weights[1] * g).astype(g.dtype), mu, updates)
+            directions, structure = jax.tree.flatten(blend)
+            descent = -rate(state.count)
+            scales = [[descent * s for s in _shape_scales(leaf, consistent_rms)] for leaf in placement.leaves]
+            at_once = [not adaptive and len(each) == 1 for each in scales]
+            results = execute(placement, mesh, directions, [s[0] if direct else 1.0 for s, direct in zip(scales, at_once)], eps)
+            for i, leaf in enumerate(placement.leaves):
+                if not at_once[i]:
+                    results[i] = _scale_parts(leaf, results[i], scales[i], directions[i] if adaptive else None)
+            return structure.unflatten(results), MuonState(count, optax.tree.cast(mu, mu_dtype))
 
-        muon = optax.chain(
-            optax.GradientTransformation(init_momentum, orthogonalized_momentum),
-            optax.add_decayed_weights(weight_decay, weight_decay_mask),
-            optax.scale_by_learning_rate(learning_rate),
-        )
+        muon = optax.GradientTransformation(init_momentum, orthogonalized_momentum)
+        decay = optax.add_decayed_weights(lambda count: -rate(count) * weight_decay, weight_decay_mask)
+        muon = optax.chain(muon) if isinstance(weight_decay, int | float) and not weight_decay else optax.chain(muon, decay)
         adam_rate = learning_rate if adam_learning_rate is None else adam_learning_rate
         adam = optax.adamw(adam_rate, adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, adam_weight_decay, nesterov=nesterov)
         labels = ["adam" if axes is None else "muon" for axes in matrix_axes(tree, muon_weight_dimension_numbers)]

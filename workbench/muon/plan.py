@@ -33,6 +33,10 @@ class Leaf:
     def stack(self) -> tuple[int, ...]:
         return tuple(dim for dim in range(len(self.shape)) if dim not in self.reduction + self.output)
 
+    @property
+    def summary(self) -> str:
+        return f"{self.size(self.stack)} of {self.size(self.reduction)}×{self.size(self.output)}"
+
     def size(self, dims: Sequence[int]) -> int:
         return math.prod(self.shape[dim] for dim in dims)
 
@@ -126,6 +130,14 @@ class MuonPlan:
         counts = np.asarray(bucket.owners)[position] if bucket.owners else np.full(len(position), bucket.count)
         return counts * bucket.rounds
 
+    def assigned(self, bucket: Bucket, device: int) -> list[int]:
+        """Returns the leaf of each matrix that `device` works on in one round of the bucket."""
+        leaves = [piece.leaf for piece in bucket.pieces for _ in range(piece.count)]
+        if not bucket.owners:
+            return leaves
+        member = axis_positions(self.sizes, bucket.pool.team)[device]
+        return leaves[sum(bucket.owners[:member]) :][: bucket.owners[member]]
+
     def bucket_flops(self, bucket: Bucket) -> np.ndarray:
         """Returns the FLOPs that the bucket asks of each device."""
         ways = axes_size(self.sizes, bucket.pool.team) if bucket.strategy == "sharded" else 1
@@ -172,7 +184,7 @@ class MuonPlan:
 
         strategies = {piece.leaf: bucket.strategy for bucket in self.buckets for piece in bucket.pieces}
         rows = [
-            (leaf.name, f"{leaf.size(leaf.stack)} of {leaf.size(leaf.reduction)}×{leaf.size(leaf.output)}", how, REASONS[how])
+            (leaf.name, leaf.summary, how, REASONS[how])
             for index, leaf in enumerate(self.leaves)
             for how in [strategies[index]]
         ]

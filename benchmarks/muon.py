@@ -1,0 +1,127 @@
+"""Times one whole Muon update against optax and MaxText, each peer at its best setting.
+
+    pip install --no-deps maxtext==0.2.7     # needs Python 3.12
+    python benchmarks/muon.py [WORKLOAD ...]
+"""
+
+import argparse
+import functools
+import json
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+import pandas as pd
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from maxtext.optimizers import muon as maxtext
+from timing import machine, matmul_peak, race
+
+import workbench as wb
+from workbench.collectives.audit import read_program
+
+HERE = Path(__file__).parent
+WORKLOADS = json.loads((HERE / "muon-workloads.json").read_text())
+OTHER_TREES = json.loads((HERE / "muon-other-trees.json").read_text())
+SETTINGS = [  # (library, Explicit axes, all-to-all)
+    ("ours", True, True),
+    *(("optax", explicit, False) for explicit in (True, False)),
+    *(("maxtext", explicit, all_to_all) for explicit in (True, False) for all_to_all in (True, False)),
+]
+
+
+class Contender:
+    """One optimizer's update, compiled for a workload."""
+
+    def __init__(self, workload: dict[str, Any], library: str, explicit: bool, all_to_all: bool, abstract: bool = False):
+        mesh = wb.make_mesh(workload["mesh"], explicit=explicit)
+        leaves = {f"{leaf['name']}{copy}": leaf for leaf in workload["leaves"] for copy in range(leaf["copies"])}
+        shardings = {name: NamedSharding(mesh, P(*leaf["spec"])) for name, leaf in leaves.items()}
+        rng = np.random.default_rng(0)
+
+        def draw(shape: list[int], sharding: NamedSharding) -> Any:
+            if abstract:
+                return jax.ShapeDtypeStruct(shape, "float32", sharding=sharding)
+            return jax.device_put(rng.standard_normal(shape, "float32"), sharding)
+
+        params, grads = ({name: draw(leaf["shape"], shardings[name]) for name, leaf in leaves.items()} for _ in range(2))
+        if library == "maxtext":
+            dims = {name: maxtext.MuonDimensionNumbers(-2, -1, sharding) for name, sharding in shardings.items()}
+            tx = maxtext.muon(0.02, muon_weight_dimension_numbers=dims, use_all_to_all=all_to_all)
+        else:
+            make = wb.sharded_muon if library == "ours" else optax.contrib.muon
+            tx = make(0.02, muon_weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(-2, -1))
+        self.plan = tx.plan(params) if library == "ours" else None
+        with jax.set_mesh(mesh):
+            state = jax.eval_shape(tx.init, params) if abstract else tx.init(params)
+            began = time.perf_counter()
+            compiled = jax.jit(tx.update, out_shardings=(shardings, None)).lower(grads, state, params).compile()
+        self.compile_seconds = time.perf_counter() - began
+        self.report = read_program(compiled.as_text(), dict(mesh.shape), jax.default_backend(), compiled.memory_analysis())
+        self.run = functools.partial(compiled, grads, state, params)
+
+
+def compare(name: str, workload: dict[str, Any], rounds: int, peak: float) -> list[dict[str, Any]]:
+    contenders = {}
+    for library, explicit, all_to_all in SETTINGS:
+        label = f"{library} {'Explicit' if explicit else 'Auto'}{' all-to-all' * all_to_all}"
+        try:
+            contenders[label] = Contender(workload, library, explicit, all_to_all)
+        except Exception as error:
+            if library == "ours":
+                raise
+            print(f"{name}: {label} does not run ({type(error).__name__})")
+    seconds = race({label: contender.run for label, contender in contenders.items()}, rounds)
+    best = [min((label for label in seconds if label.startswith(library)), key=seconds.__getitem__) for library in ("ours", "optax", "maxtext")]
+    expected, rows = jax.device_get(contenders[best[1]].run()[0]), []
+    for label in best:
+        contender = contenders[label]
+        report, updates = contender.report, jax.device_get(contender.run()[0])
+        error = max(np.linalg.norm(updates[leaf] - value) / np.linalg.norm(value) for leaf, value in expected.items())
+        assert error < 1e-4 or not contender.plan, error
+        # An audit charges every device for the padding slots that it skips, so ours are counted from the plan.
+        flops = contender.plan.flops if contender.plan else np.full(report.devices, report.flops)
+        rows.append({
+            "workload": name, "contender": label, "ms": 1e3 * seconds[label], "×ours": seconds[label] / seconds[best[0]],
+            "GFLOP": flops.max() / 1e9, "audited GFLOP": report.flops / 1e9, "imbalance": flops.max() / flops.mean(),
+            "MiB received": report.bytes / 2**20, "peak MiB": report.peak_bytes / 2**20,
+            "compile s": contender.compile_seconds, "% of peak": 100 * flops.sum() / seconds[label] / peak, "error": f"{error:.0e}",
+        })  # fmt: skip
+    return rows
+
+
+def scaling() -> None:
+    """Temporary memory at ten times the layers, and compile time for 200 separate leaves."""
+    base = WORKLOADS["fsdp"]
+    for layers in (8, 80, 800):
+        deep = base | {"leaves": [leaf | {"shape": [layers, *leaf["shape"][1:]]} for leaf in base["leaves"]]}
+        temporary = {s[0]: Contender(deep, *s, abstract=True).report.temporary_bytes / 2**20 for s in (SETTINGS[0], SETTINGS[3])}
+        print(f"Temporary MiB per device at {layers} layers:", ", ".join(f"{k} {v:.1f}" for k, v in temporary.items()))
+    many = base | {"leaves": [leaf | {"copies": 50} for leaf in WORKLOADS["unstacked"]["leaves"]]}
+    seconds = {setting[0]: Contender(many, *setting).compile_seconds for setting in (SETTINGS[0], SETTINGS[2])}
+    print("Seconds to compile 200 leaves:", ", ".join(f"{name} {value:.1f}" for name, value in seconds.items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", help=f"by default the first eight of: {', '.join(WORKLOADS | OTHER_TREES)}")
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    wb.setup(devices=8)
+    peak = matmul_peak()
+    print(f"{machine()}; matrix-product peak {peak / 1e9:.0f} GFLOP/s")
+    known = WORKLOADS | OTHER_TREES
+    table = pd.DataFrame([row for name in options.workloads or WORKLOADS for row in compare(name, known[name], options.rounds, peak)])
+    print(table.round(2).to_string(index=False))
+    ratios = table[~table.contender.str.startswith("ours")].groupby("workload")["×ours"].min()
+    print(f"Against the faster peer: geometric mean {statistics.geometric_mean(ratios):.2f}×, least {ratios.min():.2f}×")
+    if not options.workloads:
+        scaling()
+
+
+if __name__ == "__main__":
+    main()
