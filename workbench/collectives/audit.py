@@ -100,8 +100,9 @@ class Report:
             return "unknown bytes" if count is None or math.isnan(count) else format_bytes(count)
 
         lines = [
-            f"Per device ({self.devices} {'virtual ' * (self.platform == 'cpu')}{self.platform}): {size(self.bytes)} received "
-            f"in {len(self.collectives)} collectives, {self.flops:.3g} FLOPs, peak memory {size(self.peak_bytes)}"
+            f"Per device ({self.devices} {'virtual ' * (self.platform == 'cpu')}{self.platform}): "
+            f"{size(self.bytes)} received in {len(self.collectives)} collectives, "
+            f"{self.flops:.3g} FLOPs, peak memory {size(self.peak_bytes)}"
         ]
         for c in self.collectives:
             times = "?" if c.count is None else c.count
@@ -131,12 +132,19 @@ class _Reader:
                 if trips is None and "known_trip_count" not in op.attributes:
                     self.unread[f"the length of the loop at {self._source(name, op)}; its FLOPs count once"] = None
                 runs = None if trips is None or count is None else trips * count
-                total += (1 if trips is None else trips) * sum(self.walk(c, runs) for c in op.callees("body", "condition"))
+                total += (1 if trips is None else trips) * sum(
+                    self.walk(c, runs) for c in op.callees("body", "condition")
+                )
             elif op.opcode == "conditional":
-                before, branches = len(self.collectives), op.callees("branch_computations", "(?:true|false)_computation")
+                before, branches = (
+                    len(self.collectives),
+                    op.callees("branch_computations", "(?:true|false)_computation"),
+                )
                 total += max(self.walk(branch, count) for branch in branches)
                 if len(self.collectives) > before:
-                    self.unread[f"which branch runs at {self._source(name, op)}; the collectives of all are counted"] = None
+                    self.unread[
+                        f"which branch runs at {self._source(name, op)}; the collectives of all are counted"
+                    ] = None
             elif op.opcode in ("fusion", "call", "async-start"):
                 total += sum(self.walk(callee, count) for callee in op.callees("calls", "to_apply"))
             elif (flops := instruction_flops(op, body)) is None:
@@ -186,9 +194,13 @@ class _Reader:
         warning = ""
         if kind == "all-gather" and 2 * (kept := self._share_kept(name, op)) <= 1:
             warning = f"gathers {format_bytes(result)} to keep {format_bytes(result * kept)}; see wb.plan_reshard"
-        return Collective(kind, axes, dtype, count, int(received) if received % 1 == 0 else received, result, source, warning, groups)
+        return Collective(
+            kind, axes, dtype, count, int(received) if received % 1 == 0 else received, result, source, warning, groups
+        )
 
-    def _share_kept(self, name: str, op: hlo.Instruction, after: Callable[[], float] = lambda: 1.0, depth: int = 0) -> float:
+    def _share_kept(
+        self, name: str, op: hlo.Instruction, after: Callable[[], float] = lambda: 1.0, depth: int = 0
+    ) -> float:
         """Returns the share of `op`'s result that is left when it is first used for more than being moved."""
         shares = [after()] if op.root else []
         for user in self._users(name)[op.name] if depth < 24 else []:
@@ -200,7 +212,11 @@ class _Reader:
             elif user.opcode == "fusion":
                 (inner,) = user.callees("calls")
                 number = str(user.operands.index(op.name))
-                parameter = next(i for i in self.module.computations[inner].values() if i.arguments == number and i.opcode == "parameter")
+                parameter = next(
+                    i
+                    for i in self.module.computations[inner].values()
+                    if i.arguments == number and i.opcode == "parameter"
+                )
                 shares.append(self._share_kept(inner, parameter, onward, depth + 1))
             elif user.opcode in ("slice", "all-to-all", "get-tuple-element", "concatenate"):  # an all-to-all, on CPU
                 shares.append(onward())

@@ -8,9 +8,22 @@ from workbench.collectives.hlo import Instruction
 
 _ELEMENTWISE = frozenset(
     {"add", "subtract", "multiply", "divide", "negate", "abs", "maximum", "minimum", "power", "sqrt", "rsqrt", "cbrt"}
-    | {"exponential", "exponential-minus-one", "log", "log-plus-one", "logistic", "tanh", "sine", "cosine", "tan", "erf"}
+    | {
+        "exponential",
+        "exponential-minus-one",
+        "log",
+        "log-plus-one",
+        "logistic",
+        "tanh",
+        "sine",
+        "cosine",
+        "tan",
+        "erf",
+    }
 )
-_FREE_CALLS = re.compile(r'custom_call_target="(Sharding|AllocateBuffer|Assume\w*|Concat\w*|SliceToDynamic|PadToStatic)"')
+_FREE_CALLS = re.compile(
+    r'custom_call_target="(Sharding|AllocateBuffer|Assume\w*|Concat\w*|SliceToDynamic|PadToStatic)"'
+)
 
 
 def instruction_flops(instruction: Instruction, body: Mapping[str, Instruction]) -> float | None:

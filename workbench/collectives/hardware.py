@@ -45,7 +45,7 @@ class Hardware:
                 raise WorkbenchError(f"The hardware's {name} must be a positive number, not {value!r}.")
 
     def seconds(self, received: float, calls: int, devices: int, span: int) -> float:
-        """Returns the time of `calls` ring collectives among `devices` chips that lie within `span` consecutive ones."""
+        """Returns the time of `calls` ring passes among `devices` chips that lie within `span` consecutive ones."""
         bandwidth = self.link_bandwidth
         if self.node_size and self.network_bandwidth and span > self.node_size:
             groups_per_node = min(self.node_size, span // devices)  # they share the node's network

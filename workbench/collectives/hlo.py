@@ -64,7 +64,9 @@ def _instruction(match: re.Match[str]) -> Instruction:
             end = bracket.start()
             break
     results = tuple(Array(dtype, tuple(_integers(dims))) for dtype, dims in _ARRAY.findall(result))
-    return Instruction(name, results, opcode, rest[:end], tuple(re.findall(r"%([\w.\-]+)", rest[:end])), rest[end:], bool(root))
+    return Instruction(
+        name, results, opcode, rest[:end], tuple(re.findall(r"%([\w.\-]+)", rest[:end])), rest[end:], bool(root)
+    )
 
 
 class Module:
@@ -108,7 +110,12 @@ class Module:
 
 def _iota(dims: str, order: str | None) -> np.ndarray:
     shape = _integers(dims)
-    return np.arange(math.prod(shape)).reshape(shape).transpose(_integers(order) if order else None or range(len(shape))).ravel()
+    return (
+        np.arange(math.prod(shape))
+        .reshape(shape)
+        .transpose(_integers(order) if order else None or range(len(shape)))
+        .ravel()
+    )
 
 
 def _mesh_groups(axes: str, device_ids: str | None, chosen: str) -> np.ndarray:

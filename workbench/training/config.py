@@ -76,7 +76,9 @@ class PlacementConfig(Section):
             pairs = value.items() if isinstance(value, Mapping) else value
             return [(name, (axes,) if isinstance(axes, str) else axes or ()) for name, axes in pairs]
         except (TypeError, ValueError):
-            raise ValueError("write rules as [name, axes] pairs, such as [[batch, [data, fsdp]], [embed, fsdp]]") from None
+            raise ValueError(
+                "write rules as [name, axes] pairs, such as [[batch, [data, fsdp]], [embed, fsdp]]"
+            ) from None
 
     def check_axes(self, sizes: Sizes) -> None:
         """Refuses a mesh axis that no rule uses, since its devices would only repeat one another's work."""

@@ -21,26 +21,35 @@ def make_schedule(config: Config) -> optax.Schedule:
 
     def schedule(done: Any) -> jax.Array:
         progress = jnp.clip((done - options.warmup_steps) / max(1, config.train.steps - options.warmup_steps), 0, 1)
-        left = {"linear": 1 - progress, "cosine": (1 + jnp.cos(jnp.pi * progress)) / 2, "constant": 1}[options.schedule]
+        decays = {"linear": 1 - progress, "cosine": (1 + jnp.cos(jnp.pi * progress)) / 2}
+        left = decays.get(options.schedule, 1)
         warm = jnp.minimum(1, (done + 1) / max(1, options.warmup_steps))
         return options.learning_rate * warm * (options.final_fraction + (1 - options.final_fraction) * left)
 
     return schedule
 
 
-def make_optimizer(config: Config, blueprint: Blueprint, shardings: Any) -> optax.GradientTransformation:
-    """Returns Muon or AdamW. In both, hidden matrices decay, and the rest learn at `adam_scale` times the rate."""
-    options, schedule = config.optimizer, make_schedule(config)
+def dimension_numbers(blueprint: Blueprint) -> Any:
+    """Returns each parameter's `MatrixAxes`, or None if it is no hidden matrix."""
 
     def axes_of(path: Any, _: Any) -> MatrixAxes | None:
         axes = blueprint.matrix_axes[leaf_name(path)]
         return None if axes is None else MatrixAxes(*axes)
 
+    return jax.tree.map_with_path(axes_of, blueprint.params)
+
+
+def make_optimizer(config: Config, blueprint: Blueprint, shardings: Any) -> optax.GradientTransformation:
+    """Returns Muon or AdamW. In both, hidden matrices decay, and the rest learn at `adam_scale` times the rate."""
+    options, schedule = config.optimizer, make_schedule(config)
+
     def scaled_schedule(done: Any) -> Any:
         return options.adam_scale * schedule(done)
 
     if options.name == "adamw":
-        labels = jax.tree.map_with_path(lambda *leaf: "matrix" if axes_of(*leaf) else "rest", blueprint.params)
+        labels = jax.tree.map_with_path(
+            lambda at, _: "matrix" if blueprint.matrix_axes[leaf_name(at)] else "rest", blueprint.params
+        )
         matrices = optax.adamw(schedule, options.adam_b1, options.adam_b2, weight_decay=options.weight_decay)
         rest = optax.adam(scaled_schedule, options.adam_b1, options.adam_b2)
         return optax.partition({"matrix": matrices, "rest": rest}, labels)
@@ -53,7 +62,7 @@ def make_optimizer(config: Config, blueprint: Blueprint, shardings: Any) -> opta
         adam_b1=options.adam_b1,
         adam_b2=options.adam_b2,
         adam_learning_rate=scaled_schedule,
-        muon_weight_dimension_numbers=jax.tree.map_with_path(axes_of, blueprint.params),
+        muon_weight_dimension_numbers=dimension_numbers(blueprint),
         consistent_rms=ADAM_RMS,
         shardings=shardings,
         ns_dtype=options.ns_dtype,

@@ -58,7 +58,9 @@ class Program:
 
         shapes = jax.eval_shape(self._fresh_state, self.blueprint.params, self.blueprint.buffers)
         self.shardings = self._shardings(shapes)
-        self.state = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, self.shardings)
+        self.state = jax.tree.map(
+            lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, self.shardings
+        )
         self.step = jax.jit(self._step, out_shardings=(self.shardings, self._replicated), donate_argnums=0)
         self.evaluate = jax.jit(self._evaluate, out_shardings=self._replicated)
 
@@ -90,13 +92,17 @@ class Program:
 
     def place_batch(self, load: Callable[[np.ndarray], np.ndarray]) -> Array:
         """Builds a batch from `load(row numbers)`, which is asked only for the rows of this process's devices."""
-        return jax.make_array_from_callback(self.batch.shape, self.batch.sharding, lambda at: load(self.row_numbers[at[:2]]))
+        return jax.make_array_from_callback(
+            self.batch.shape, self.batch.sharding, lambda at: load(self.row_numbers[(at or ())[:2]])
+        )
 
     def _apply(self, params: Any, buffers: Any, tokens: Array, key: Array | None) -> tuple[Array, Any, Any]:
         with use_rules(self.mesh, self.config.placement.rules):
             return self.blueprint.apply(params, buffers, tokens, key)
 
-    def _summed_loss(self, params: Any, buffers: Any, rows: Array, key: Array | None) -> tuple[Array, tuple[Array, Any]]:
+    def _summed_loss(
+        self, params: Any, buffers: Any, rows: Array, key: Array | None
+    ) -> tuple[Array, tuple[Array, Any]]:
         logits, extra, buffers = self._apply(params, buffers, jnp.maximum(rows[:, :-1], 0), key)
         logits, targets = logits.astype(jnp.float32), rows[:, 1:]
         # A comparison, where a gather would make XLA collect a sharded vocabulary.
@@ -148,9 +154,11 @@ class Program:
 
     @functools.cached_property
     def _logits(self) -> Callable[..., Array]:
-        return jax.jit(lambda *inputs: self._apply(*inputs, None)[0], out_shardings=self._replicated)
+        return jax.jit(lambda p, b, tokens: self._apply(p, b, tokens, None)[0], out_shardings=self._replicated)
 
-    def sample(self, state: TrainState, prompt: Sequence[int], count: int, temperature: float, seed: int, known: int) -> list[int]:
+    def sample(
+        self, state: TrainState, prompt: Sequence[int], count: int, temperature: float, seed: int, known: int
+    ) -> list[int]:
         """Returns `prompt` and `count` more tokens, drawn from the first `known` ids. Each reruns the whole window."""
         tokens, rng = list(prompt), np.random.default_rng(seed)
         window = np.zeros((1, min(self.config.model.context, len(tokens) + count)), np.int32)
