@@ -50,7 +50,12 @@ class Pretrained:
     def __init__(self, path: Path):
         import tokenizers
 
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        try:
+            described = tokenizers.Tokenizer.from_file(path)
+            described.padding = described.truncation = None  # a corpus is one long text
+            self._tokenizer = described.compile()
+        except ValueError as error:
+            raise WorkbenchError(f"The pretrained model's tokenizer.json cannot be used: {error}") from None
         self.size = self._tokenizer.get_vocab_size()
 
     def encode(self, text: str) -> np.ndarray:

@@ -100,7 +100,10 @@ class Blueprint:
             for index, like in enumerate(jax.tree.leaves(self._states[1]))
         ]
         values = (params, streams, buffers)
-        states = (jax.tree.structure(like).unflatten(jax.tree.leaves(tree)) for like, tree in zip(self._states, values))
+        states = (
+            jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(tree))
+            for like, tree in zip(self._states, values)
+        )
         model = nnx.merge(self._graph, *states)
         model.eval() if key is None else model.train()
         output = model(tokens)

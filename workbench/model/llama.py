@@ -81,7 +81,9 @@ class Layers(nnx.Module):
         L, D, H, K, F = config.layers, config.width, config.heads, config.head_width, config.mlp_width
 
         def projection(heads: int, name: str) -> nnx.Param:
-            return _param(_normal(rngs, (L, D, heads, K), 0.5 * D**-0.5), ("layers", "embed", name, "head_dim"), (1, (2, 3)))
+            return _param(
+                _normal(rngs, (L, D, heads, K), 0.5 * D**-0.5), ("layers", "embed", name, "head_dim"), (1, (2, 3))
+            )
 
         def expansion() -> nnx.Param:
             return _param(_normal(rngs, (L, D, F), 0.5 * D**-0.5), ("layers", "embed", "mlp"), (1, 2))
@@ -118,7 +120,9 @@ class Llama(nnx.Module):
         x = constrain(embedding[tokens.reshape(-1)], "batch", None)
         angles = rope_angles(config, tokens.shape[1])
         block = functools.partial(_block, config, jnp.cos(angles), jnp.sin(angles))
-        step = jax.checkpoint(block, prevent_cse=config.unroll) if config.remat else block
+        # Even without remat only products are saved, so that gathered weights are never kept for the backward pass.
+        policy = None if config.remat else jax.checkpoint_policies.dots_saveable
+        step = jax.checkpoint(block, policy=policy, prevent_cse=config.unroll and config.remat)
         x, _ = jax.lax.scan(step, x, nnx.to_pure_dict(nnx.state(self.layers)), unroll=config.unroll)
         head = embedding if config.tie_embeddings else _gathered(self.head[...], config.dtype, "vocab", None)
         x = rms_norm(x, self.final_norm[...], config.norm_eps)

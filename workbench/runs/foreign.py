@@ -27,8 +27,15 @@ def _shape_and_dtype(leaf: Any) -> tuple[tuple[int, ...], str]:
     return (tuple(leaf.shape), str(leaf.dtype)) if _is_array(leaf) else ((), np.asarray(leaf).dtype.name)
 
 
+def _call(function: Any, tree_folder: Path, *arguments: Any) -> Any:
+    """Orbax addresses a tree by its checkpoint and its name there, unless the tree was saved by itself."""
+    if (tree_folder / "_CHECKPOINT_METADATA").exists():
+        return function(tree_folder, *arguments, checkpointable_name=None)
+    return function(tree_folder.parent, *arguments, checkpointable_name=tree_folder.name)
+
+
 def _read_metadata(path: str | os.PathLike[str]) -> tuple[Path, Any]:
-    """Returns the checkpoint's folder and its tree. A folder of numbered steps stands for the newest."""
+    """Returns the folder that holds the tree, and its metadata. A folder of numbered steps stands for the newest."""
     folder = Path(path).expanduser().resolve()
     if not folder.is_dir():
         raise WorkbenchError(f"There is no checkpoint directory {path}.")
@@ -36,12 +43,14 @@ def _read_metadata(path: str | os.PathLike[str]) -> tuple[Path, Any]:
     folder = max(steps, key=lambda child: int(child.name), default=folder)
     items = sorted(file.parent for file in folder.glob("*/_METADATA"))
     if len(items) > 1:
-        raise WorkbenchError(f"{folder} holds several trees: {', '.join(item.name for item in items)}. Name one of them.")
+        raise WorkbenchError(
+            f"{folder} holds several trees: {', '.join(item.name for item in items)}. Name one of them."
+        )
     if not items and not (folder / "_METADATA").exists():
         raise WorkbenchError(f"{path} is not an Orbax checkpoint of arrays: it has no _METADATA file.")
     folder = items[0] if items else folder
     try:
-        return folder, ocp.metadata(folder, checkpointable_name=None).metadata
+        return folder, _call(ocp.metadata, folder).metadata
     except Exception as error:
         raise WorkbenchError(f"Orbax cannot read {folder}: {error}") from error
 
@@ -66,7 +75,10 @@ def check_matches(saved: Any, target: Any) -> None:
     problems = [f"{name} is not in the checkpoint" for name in want if name not in have]
     problems += [f"{name} is not in the target" for name in have if name not in want]
     for name in (name for name in want if name in have and _is_array(want[name]) and _is_array(have[name])):
-        old, new = (notation(dtype, shape, [()] * len(shape)) for shape, dtype in map(_shape_and_dtype, (have[name], want[name])))
+        old, new = (
+            notation(dtype, shape, [()] * len(shape))
+            for shape, dtype in map(_shape_and_dtype, (have[name], want[name]))
+        )
         if old != new:
             problems.append(f"{name} is {old} in the checkpoint and {new} in the target")
     if problems:
@@ -116,13 +128,15 @@ def restore_checkpoint(
             return np.empty(leaf.shape, leaf.dtype)  # JAX would narrow a 64-bit array
         kept = [tuple(a for a in axes_of(axes) if a in present.shape) for axes in _saved_layout(name, leaf).dimensions]
         names = annotations.names(name, len(leaf.shape))
-        spec, fallbacks = resolve(names or kept, rules if names else [(a, a) for a in axes_of(kept)], dict(present.shape), leaf.shape)
+        spec, fallbacks = resolve(
+            names or kept, rules if names else [(a, a) for a in axes_of(kept)], dict(present.shape), leaf.shape
+        )
         for fallback in fallbacks:
             if not fallback.expected:
                 warnings.warn(f"{name}: {fallback}", stacklevel=2)
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(present, spec))
 
-    restored = ocp.load(folder, jax.tree.map_with_path(abstract, saved), checkpointable_name=None)
+    restored = _call(ocp.load, folder, jax.tree.map_with_path(abstract, saved))
     if target is None:
         return restored
     by_name = {leaf_name(at): x for at, x in jax.tree.leaves_with_path(restored)}
