@@ -1,7 +1,7 @@
 """Times one whole Muon update against optax and MaxText, each peer at its best setting.
 
-    pip install --no-deps maxtext==0.2.7     # needs Python 3.12
-    python benchmarks/muon.py [WORKLOAD ...]
+pip install --no-deps maxtext==0.2.7     # needs Python 3.12
+python benchmarks/muon.py [WORKLOAD ...]
 """
 
 import argparse
@@ -37,7 +37,9 @@ SETTINGS = [  # (library, Explicit axes, all-to-all)
 class Contender:
     """One optimizer's update, compiled for a workload."""
 
-    def __init__(self, workload: dict[str, Any], library: str, explicit: bool, all_to_all: bool, abstract: bool = False):
+    def __init__(
+        self, workload: dict[str, Any], library: str, explicit: bool, all_to_all: bool, abstract: bool = False
+    ):
         mesh = wb.make_mesh(workload["mesh"], explicit=explicit)
         leaves = {f"{leaf['name']}{copy}": leaf for leaf in workload["leaves"] for copy in range(leaf["copies"])}
         shardings = {name: NamedSharding(mesh, P(*leaf["spec"])) for name, leaf in leaves.items()}
@@ -48,7 +50,9 @@ class Contender:
                 return jax.ShapeDtypeStruct(shape, "float32", sharding=sharding)
             return jax.device_put(rng.standard_normal(shape, "float32"), sharding)
 
-        params, grads = ({name: draw(leaf["shape"], shardings[name]) for name, leaf in leaves.items()} for _ in range(2))
+        params, grads = (
+            {name: draw(leaf["shape"], shardings[name]) for name, leaf in leaves.items()} for _ in range(2)
+        )
         if library == "maxtext":
             dims = {name: maxtext.MuonDimensionNumbers(-2, -1, sharding) for name, sharding in shardings.items()}
             tx = maxtext.muon(0.02, muon_weight_dimension_numbers=dims, use_all_to_all=all_to_all)
@@ -61,7 +65,9 @@ class Contender:
             began = time.perf_counter()
             compiled = jax.jit(tx.update, out_shardings=(shardings, None)).lower(grads, state, params).compile()
         self.compile_seconds = time.perf_counter() - began
-        self.report = read_program(compiled.as_text(), dict(mesh.shape), jax.default_backend(), compiled.memory_analysis())
+        self.report = read_program(
+            compiled.as_text(), dict(mesh.shape), jax.default_backend(), compiled.memory_analysis()
+        )
         self.run = functools.partial(compiled, grads, state, params)
 
 
@@ -76,7 +82,10 @@ def compare(name: str, workload: dict[str, Any], rounds: int, peak: float) -> li
                 raise
             print(f"{name}: {label} does not run ({type(error).__name__})")
     seconds = race({label: contender.run for label, contender in contenders.items()}, rounds)
-    best = [min((label for label in seconds if label.startswith(library)), key=seconds.__getitem__) for library in ("ours", "optax", "maxtext")]
+    best = [
+        min((label for label in seconds if label.startswith(library)), key=seconds.__getitem__)
+        for library in ("ours", "optax", "maxtext")
+    ]
     expected, rows = jax.device_get(contenders[best[1]].run()[0]), []
     for label in best:
         contender = contenders[label]
@@ -86,10 +95,12 @@ def compare(name: str, workload: dict[str, Any], rounds: int, peak: float) -> li
         # An audit charges every device for the padding slots that it skips, so ours are counted from the plan.
         flops = contender.plan.flops if contender.plan else np.full(report.devices, report.flops)
         rows.append({
-            "workload": name, "contender": label, "ms": 1e3 * seconds[label], "×ours": seconds[label] / seconds[best[0]],
+            "workload": name, "contender": label, "ms": 1e3 * seconds[label],
+            "×ours": seconds[label] / seconds[best[0]],
             "GFLOP": flops.max() / 1e9, "audited GFLOP": report.flops / 1e9, "imbalance": flops.max() / flops.mean(),
             "MiB received": report.bytes / 2**20, "peak MiB": report.peak_bytes / 2**20,
-            "compile s": contender.compile_seconds, "% of peak": 100 * flops.sum() / seconds[label] / peak, "error": f"{error:.0e}",
+            "compile s": contender.compile_seconds, "% of peak": 100 * flops.sum() / seconds[label] / peak,
+            "error": f"{error:.0e}",
         })  # fmt: skip
     return rows
 
@@ -99,7 +110,9 @@ def scaling() -> None:
     base = WORKLOADS["fsdp"]
     for layers in (8, 80, 800):
         deep = base | {"leaves": [leaf | {"shape": [layers, *leaf["shape"][1:]]} for leaf in base["leaves"]]}
-        temporary = {s[0]: Contender(deep, *s, abstract=True).report.temporary_bytes / 2**20 for s in (SETTINGS[0], SETTINGS[3])}
+        temporary = {
+            s[0]: Contender(deep, *s, abstract=True).report.temporary_bytes / 2**20 for s in (SETTINGS[0], SETTINGS[3])
+        }
         print(f"Temporary MiB per device at {layers} layers:", ", ".join(f"{k} {v:.1f}" for k, v in temporary.items()))
     many = base | {"leaves": [leaf | {"copies": 50} for leaf in WORKLOADS["unstacked"]["leaves"]]}
     seconds = {setting[0]: Contender(many, *setting).compile_seconds for setting in (SETTINGS[0], SETTINGS[2])}
@@ -108,17 +121,23 @@ def scaling() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", help=f"by default the first eight of: {', '.join(WORKLOADS | OTHER_TREES)}")
+    parser.add_argument(
+        "workloads", nargs="*", help=f"by default the first eight of: {', '.join(WORKLOADS | OTHER_TREES)}"
+    )
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     wb.setup(devices=8)
     peak = matmul_peak()
     print(f"{machine()}; matrix-product peak {peak / 1e9:.0f} GFLOP/s")
     known = WORKLOADS | OTHER_TREES
-    table = pd.DataFrame([row for name in options.workloads or WORKLOADS for row in compare(name, known[name], options.rounds, peak)])
+    table = pd.DataFrame(
+        [row for name in options.workloads or WORKLOADS for row in compare(name, known[name], options.rounds, peak)]
+    )
     print(table.round(2).to_string(index=False))
     ratios = table[~table.contender.str.startswith("ours")].groupby("workload")["×ours"].min()
-    print(f"Against the faster peer: geometric mean {statistics.geometric_mean(ratios):.2f}×, least {ratios.min():.2f}×")
+    print(
+        f"Against the faster peer: geometric mean {statistics.geometric_mean(ratios):.2f}×, least {ratios.min():.2f}×"
+    )
     if not options.workloads:
         scaling()
 

@@ -16,7 +16,11 @@ import workbench as wb
 from workbench.collectives.audit import read_program
 
 ENTRIES = [(), ("x",), ("y",), ("x", "y"), ("y", "x")]
-SPECS = [P(*(e or None for e in spec)) for spec in itertools.product(ENTRIES, repeat=3) if len(set(sum(spec, ()))) == len(sum(spec, ()))]
+SPECS = [
+    P(*(e or None for e in spec))
+    for spec in itertools.product(ENTRIES, repeat=3)
+    if len(set(sum(spec, ()))) == len(sum(spec, ()))
+]
 
 
 def compare(x: jax.Array, target: P, rounds: int) -> dict[str, object]:
@@ -45,7 +49,9 @@ def main() -> None:
     wb.setup(devices=8)
     mesh, values = wb.make_mesh("x=2,y=4"), np.random.default_rng(0).random((256, 256, 256), "float32")
     pairs = list(itertools.permutations(SPECS, 2))[:: options.every]
-    table = pd.DataFrame(compare(jax.device_put(values, NamedSharding(mesh, source)), target, options.rounds) for source, target in pairs)
+    table = pd.DataFrame(
+        compare(jax.device_put(values, NamedSharding(mesh, source)), target, options.rounds) for source, target in pairs
+    )
     if options.csv:
         table.to_csv(options.csv)
     print(f"{machine()}. XLA's figure over ours, so above 1 is better for us.")

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import psutil
@@ -15,11 +16,27 @@ def pytest_configure():
     import workbench as wb
 
     wb.setup(devices=8)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # so that children of a background job take Ctrl-C
 
 
 def pytest_unconfigure():
     if "PYTEST_XDIST_WORKER" not in os.environ:
         shutil.rmtree(os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+
+
+@pytest.fixture
+def live(tmp_path):
+    """Makes a long run, and stops it after the test. Write `checkpoint__every` for `checkpoint.every`."""
+    from helpers import LONG
+
+    import workbench as wb
+
+    def create(**overrides):
+        dotted = {key.replace("__", "."): value for key, value in overrides.items()}
+        return wb.Run.create(tmp_path / "run", wb.load_config("tiny", LONG | dotted))
+
+    yield create
+    wb.Run.open(tmp_path / "run").stop()
 
 
 @pytest.fixture(autouse=True)

@@ -96,12 +96,18 @@ def test_the_users_orthogonaliser_gets_whole_matrices():
 def abstract_tree(layers, width=256, mesh="x=8"):
     shapes = {"query": (width, width), "key": (width, width // 4), "up": (width, 4 * width), "down": (4 * width, width)}
     sharding = NamedSharding(wb.make_mesh(mesh), P(None, "x"))
-    return {name: jax.ShapeDtypeStruct((layers, *shape), "float32", sharding=sharding) for name, shape in shapes.items()}
+    return {
+        name: jax.ShapeDtypeStruct((layers, *shape), "float32", sharding=sharding) for name, shape in shapes.items()
+    }
 
 
 @pytest.mark.parametrize("layers, mesh", [(8, "x=8"), (12, "x=8"), (6, "x=8"), (7, "y=3,x=2"), (37, "y=2,x=4")])
 def test_work_is_even(layers, mesh):
-    flops = wb.sharded_muon(1.0, muon_weight_dimension_numbers=wb.MatrixAxes(1, 2)).plan(abstract_tree(layers, mesh=mesh)).flops
+    flops = (
+        wb.sharded_muon(1.0, muon_weight_dimension_numbers=wb.MatrixAxes(1, 2))
+        .plan(abstract_tree(layers, mesh=mesh))
+        .flops
+    )
     assert flops.max() <= 1.15 * flops.mean()
 
 
@@ -110,4 +116,4 @@ def test_temporary_memory_does_not_grow_with_the_model():
     for layers in (32, 320):
         tree = abstract_tree(layers)
         temporary.append(wb.audit(tx.update, tree, jax.eval_shape(tx.init, tree), tree).temporary_bytes)
-    assert temporary[1] < 1.5 * temporary[0]
+    assert max(temporary) < 8 << 20, "eight buckets, where the larger model has 100 MiB on each device"

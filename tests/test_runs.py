@@ -78,7 +78,7 @@ def test_fork(tmp_path):
 @pytest.mark.parametrize("number, state", [(signal.SIGINT, "paused"), (signal.SIGTERM, "stopped")])
 def test_a_signal_finishes_the_step_and_checkpoints(tmp_path, number, state):
     run = wb.Run.create(tmp_path, wb.load_config("tiny", {"train.steps": 100_000}))
-    process = popen("resume", tmp_path, "--devices", 1, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = popen("resume", tmp_path, "--devices", 1)
     eventually(lambda: run.status.step > 3)
     process.send_signal(number)
     assert "Traceback" not in process.communicate(timeout=60)[1]

@@ -74,7 +74,9 @@ def test_unequal_microbatches_with_remat_give_the_gradient_of_one_batch():
         batch = placed.place_batch(lambda numbers: np.where(numbers[..., None] < 0, -1, rows[numbers]))
         loss, grads, _ = jax.jit(placed.gradients)(state := placed.init(), batch)
         results.append((loss, grads))
-    assert all(jax.tree.leaves(jax.tree.map(lambda g, p: g.sharding.is_equivalent_to(p.sharding, g.ndim), grads, state.params)))
+    assert all(
+        jax.tree.leaves(jax.tree.map(lambda g, p: g.sharding.is_equivalent_to(p.sharding, g.ndim), grads, state.params))
+    )
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6), *results)
 
 

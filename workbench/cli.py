@@ -24,7 +24,9 @@ from workbench.runs.progress import Progress
 from workbench.runs.run import Run
 from workbench.training.config import Config, load_config
 
-app = typer.Typer(help="Sharded training in JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    help="Sharded training in JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 
 Source = Annotated[str, typer.Argument(metavar="CONFIG", help="A bundled name, such as tiny, or a YAML file.")]
 Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The run directory.")]
@@ -50,9 +52,7 @@ def _config(source: str, overrides: list[str] | None) -> Config:
 
 def _report(run: Run) -> None:
     status = run.status
-    virtual = "virtual " * (status.platform == "cpu")
-    where = f" on {status.mesh} ({status.devices} {virtual}devices)" if status.devices else ""
-    print(f"{status.state} at step {status.step} of {run.config.train.steps}{where}. {status.message}".strip())
+    print(f"{status.describe(run.config.train.steps)} {status.message}".strip())
 
 
 def _follow(run: Run) -> None:
@@ -76,7 +76,9 @@ def _follow(run: Run) -> None:
             run._retire()
 
 
-def _in_foreground(run: Run, devices: int | None, mesh: str | None, processes: int | None, until: int | None, attach: bool) -> None:
+def _in_foreground(
+    run: Run, devices: int | None, mesh: str | None, processes: int | None, until: int | None, attach: bool
+) -> None:
     placement = settle(run.config, run.status, devices, mesh, processes)
     try:
         if attach and run.files.alive and run.status.state not in ACTIVE:
@@ -106,7 +108,13 @@ def train(
 
 
 @app.command()
-def resume(directory: Directory, devices: Devices = None, mesh: MeshText = None, processes: Processes = None, until: Until = None) -> None:
+def resume(
+    directory: Directory,
+    devices: Devices = None,
+    mesh: MeshText = None,
+    processes: Processes = None,
+    until: Until = None,
+) -> None:
     """Continue a run, on other devices if you like, until it ends or pauses."""
     _in_foreground(Run.open(directory), devices, mesh, processes, until, attach=True)
 
@@ -155,7 +163,9 @@ _add_steering_command("add_worker", "Give a local worker back.")
 @app.command()
 def worker(
     directory: Directory,
-    devices_per_process: Annotated[int | None, typer.Option(min=1, help="Where processes share a host. Default 1.")] = None,
+    devices_per_process: Annotated[
+        int | None, typer.Option(min=1, help="Where processes share a host. Default 1.")
+    ] = None,
     mesh: MeshText = None,
     until: Until = None,
     detect: Annotated[bool, typer.Option("--detect", help="Let JAX find the cluster, as on a TPU pod.")] = False,
@@ -181,7 +191,9 @@ def init(directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where to
     """Copy the notebooks and configs into DIR. Files that are already there are kept."""
     for folder in ("notebooks", "configs"):
         source = settings.bundled(folder)
-        for file in sorted(file for pattern in ("*.ipynb", "*.py", "*.yaml", "workloads/*") for file in source.glob(pattern)):
+        for file in sorted(
+            file for pattern in ("*.ipynb", "*.py", "*.yaml", "workloads/*") for file in source.glob(pattern)
+        ):
             target = directory.expanduser() / folder / file.relative_to(source)
             print(f"{'kept' if target.exists() else 'wrote'} {target}")
             if not target.exists():

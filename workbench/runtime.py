@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import socket
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import psutil
 
 from workbench.errors import WorkbenchError
@@ -56,8 +58,8 @@ def pick_devices(devices: int | Sequence[Any] | None = None) -> list[Any]:
     """Returns all devices, the first so many, or the given ones."""
     if devices is None:
         return jax.devices()
-    if isinstance(devices, Sequence) and not isinstance(devices, str) or getattr(devices, "ndim", 0):
-        return list(devices)  # type: ignore[arg-type]
+    if isinstance(devices, Sequence) and not isinstance(devices, str) or isinstance(devices, np.ndarray):
+        return list(devices)
     if not str(devices).isdecimal() or int(str(devices)) < 1:
         raise WorkbenchError(f"devices must be a positive whole number or a list of devices, not {devices!r}.")
     count, present = int(str(devices)), jax.devices()
@@ -76,7 +78,15 @@ def memory_per_device(devices: Sequence[Any]) -> int:
     return stats.get("bytes_limit") or psutil.virtual_memory().total // len(local)
 
 
-def join_group(address: str, processes: int, rank: int, local_devices: list[int] | None, timeout: int, heartbeat: int) -> None:
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def join_group(
+    address: str, processes: int, rank: int, local_devices: list[int] | None, timeout: int, heartbeat: int
+) -> None:
     """Joins a `jax.distributed` group whose first process listens at `address`.
 
     JAX's own cluster detection stays off, since it can query cloud metadata services. `local_devices`

@@ -77,7 +77,9 @@ class _Loader(yaml.SafeLoader):
             for key, value in node.value:
                 self._check(key, depth + 1)
                 if str(key.value) in seen:
-                    raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
+                    )
                 seen.add(str(key.value))
                 self._check(value, depth + 1)
 
@@ -100,7 +102,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise WorkbenchError(f"{path} is larger than the {MAX_BYTES // 1024} KiB that a config may be.")
     values = parse_yaml(path.read_bytes(), path)
     if not isinstance(values, dict):
-        raise WorkbenchError(f"{path} must hold `key: value` lines, but it is {'not a mapping' if values else 'empty'}.")
+        raise WorkbenchError(
+            f"{path} must hold `key: value` lines, but it is {'not a mapping' if values else 'empty'}."
+        )
     return values
 
 

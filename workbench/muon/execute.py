@@ -60,7 +60,9 @@ def _whole_matrix(x: Array, pool: Pool, method: Method, eps: Any) -> Array:
         if method.custom:
             result = method.custom(part)
             if result.shape != part.shape:
-                raise WorkbenchError(f"`orthogonalize` turned a {part.shape} matrix into {result.shape}. Keep the shape.")
+                raise WorkbenchError(
+                    f"`orthogonalize` turned a {part.shape} matrix into {result.shape}. Keep the shape."
+                )
             return result
         if part.shape[0] > part.shape[1]:
             return orthogonalize(part.T, method, eps).T
@@ -135,7 +137,9 @@ def _on_device(plan: MuonPlan, blocks: list[Array], factors: list[Any], eps: Any
     def replace(bucket: Bucket, zero: Array, index: Any, held: list[Array]) -> list[Array]:
         starts = [piece.start + index * piece.count for piece in bucket.pieces]
         wire = jnp.bfloat16 if plan.method.half else bucket.pool.dtype  # float16 lacks the range of raw gradients
-        parts = [lax.dynamic_slice_in_dim(x, start, piece.count) for x, piece, start in zip(held, bucket.pieces, starts)]
+        parts = [
+            lax.dynamic_slice_in_dim(x, start, piece.count) for x, piece, start in zip(held, bucket.pieces, starts)
+        ]
         parts = [_transpose(part) if piece.transposed else part for part, piece in zip(parts, bucket.pieces)]
         done = _run_bucket((jnp.concatenate(parts) + zero).astype(wire), bucket, plan, eps)
         parts = jnp.split(done, list(itertools.accumulate(piece.count for piece in bucket.pieces[:-1])))
@@ -169,4 +173,6 @@ def execute(plan: MuonPlan, mesh: Any, directions: list[Array], factors: list[An
     if mesh is None:
         return run(directions, factors, eps)
     specs = [to_spec(leaf.spec) for leaf in plan.leaves]
-    return jax.shard_map(run, mesh=mesh, in_specs=(specs, P(), P()), out_specs=specs, check_vma=False)(directions, factors, eps)
+    return jax.shard_map(run, mesh=mesh, in_specs=(specs, P(), P()), out_specs=specs, check_vma=False)(
+        directions, factors, eps
+    )

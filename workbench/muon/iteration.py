@@ -76,7 +76,8 @@ class Method:
         if self.half or not self.exact_products or len(plain) < 2:
             return plain
         # Rounding in XXᵀ grows with every step of a run, most in the first steps, whose slope is steepest.
-        gram = [self.quintics[:2], *(self.quintics[i : i + 3] for i in range(2, len(plain), 3))]
+        gram: list[Sequence[Quintic]] = [self.quintics[:2]]
+        gram += [self.quintics[i : i + 3] for i in range(2, len(plain), 3)]
         return min(plain, gram, key=lambda runs: _flops(runs, n, m, ways))
 
     def flops(self, n: int, m: int, ways: int = 1) -> float:
@@ -150,7 +151,9 @@ def orthogonalize(x: jax.Array, method: Method, eps: Any = 1e-8, axes: tuple[str
     norm = jnp.where(norm > 0, norm, 1)
     frobenius = method.preconditioning == "frobenius"
     dtype = jnp.dtype(method.half or x.dtype)
-    x = (x / (norm + eps if frobenius else norm)).astype(dtype)
+    # A gradient far below eps would underflow in float16, so there X is kept as `unit` times a matrix of norm 1.
+    unit = norm / (norm + eps) if frobenius and dtype == jnp.float16 else None
+    x = (x / (norm + eps if frobenius and unit is None else norm)).astype(dtype)
     identity = jnp.eye(n, dtype=jnp.float32)
 
     for index, run in enumerate(method.runs(n, columns * ways, ways)):
@@ -158,6 +161,9 @@ def orthogonalize(x: jax.Array, method: Method, eps: Any = 1e-8, axes: tuple[str
         if index == 0 and not frobenius:
             x, gram = _precondition(x, gram, method.preconditioning, norm, eps)
         gram = gram.astype(dtype)
+        if unit is not None:
+            (a, b, c), growth = run[0], jnp.minimum(run[0][0], 1 / unit)
+            run, unit = [(a / growth, b * unit**2 / growth, c * unit**4 / growth)], unit * growth
         if _multiplies_twice(run, n, columns):
             (a, b, c), once = run[0], _product(gram, x)
             x = (a * x + b * once + c * _product(gram, once.astype(dtype))).astype(dtype)
@@ -170,4 +176,4 @@ def orthogonalize(x: jax.Array, method: Method, eps: Any = 1e-8, axes: tuple[str
                 gram = _symmetric_product(_symmetric_product(factor, gram), factor)
         assert total is not None
         x = _product(total, x).astype(dtype)
-    return x
+    return x if unit is None else x * unit

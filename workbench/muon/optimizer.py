@@ -26,7 +26,7 @@ ACCELERATOR_BUCKET_BYTES = 256 << 20
 class MuonState(NamedTuple):
     """The step count, and momentum with the parameters' logical shapes and shardings."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: optax.Updates
 
 
@@ -55,7 +55,9 @@ def _scale_parts(leaf: Leaf, update: jax.Array, scales: list[Any], direction: ja
 
 def _method(ns_coeffs: Any, ns_steps: Any, preconditioning: str, ns_dtype: Any, custom: Any) -> Method:
     if preconditioning not in PRECONDITIONINGS:
-        raise WorkbenchError(f"Unknown preconditioning {preconditioning!r}. {suggest(preconditioning, PRECONDITIONINGS)}")
+        raise WorkbenchError(
+            f"Unknown preconditioning {preconditioning!r}. {suggest(preconditioning, PRECONDITIONINGS)}"
+        )
     if isinstance(ns_steps, jax.core.Tracer):
         raise WorkbenchError("ns_steps shapes the plan, so it cannot be traced. Pass static_args='ns_steps' to optax.")
     dtype = ns_dtype if isinstance(ns_dtype, str) else jnp.dtype(ns_dtype or "float32").name
@@ -137,19 +139,29 @@ def sharded_muon(
             descent = -rate(state.count)
             scales = [[descent * s for s in _shape_scales(leaf, consistent_rms)] for leaf in placement.leaves]
             at_once = [not adaptive and len(each) == 1 for each in scales]
-            results = execute(placement, mesh, directions, [s[0] if direct else 1.0 for s, direct in zip(scales, at_once)], eps)
+            results = execute(
+                placement, mesh, directions, [s[0] if direct else 1.0 for s, direct in zip(scales, at_once)], eps
+            )
             for i, leaf in enumerate(placement.leaves):
                 if not at_once[i]:
                     results[i] = _scale_parts(leaf, results[i], scales[i], directions[i] if adaptive else None)
-            return structure.unflatten(results), MuonState(count, optax.tree.cast(mu, mu_dtype))
+            return jax.tree.unflatten(structure, results), MuonState(count, optax.tree.cast(mu, mu_dtype))
 
         muon = optax.GradientTransformation(init_momentum, orthogonalized_momentum)
         decay = optax.add_decayed_weights(lambda count: -rate(count) * weight_decay, weight_decay_mask)
-        muon = optax.chain(muon) if isinstance(weight_decay, int | float) and not weight_decay else optax.chain(muon, decay)
+        muon = (
+            optax.chain(muon)
+            if isinstance(weight_decay, int | float) and not weight_decay
+            else optax.chain(muon, decay)
+        )
         adam_rate = learning_rate if adam_learning_rate is None else adam_learning_rate
-        adam = optax.adamw(adam_rate, adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, adam_weight_decay, nesterov=nesterov)
+        adam = optax.adamw(
+            adam_rate, adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, adam_weight_decay, nesterov=nesterov
+        )
         labels = ["adam" if axes is None else "muon" for axes in matrix_axes(tree, muon_weight_dimension_numbers)]
-        return optax.partition({"muon": muon, "adam": adam}, lambda like: jax.tree.structure(like).unflatten(labels))
+        return optax.partition(
+            {"muon": muon, "adam": adam}, lambda like: jax.tree.unflatten(jax.tree.structure(like), labels)
+        )
 
     def init(params: optax.Params) -> optax.OptState:
         stacked = [leaf_name(path) for path, x in jax.tree.leaves_with_path(params) if x.ndim > 2]
@@ -167,8 +179,13 @@ def sharded_muon(
     def plan(params: Any) -> MuonPlan:
         by_default = muon_weight_dimension_numbers is None
         adam = tuple(
-            (leaf_name(path), f"it is {x.ndim}-D, and the default rule takes 2-D" if by_default else "it has no matrix axes")
-            for (path, x), axes in zip(jax.tree.leaves_with_path(params), matrix_axes(params, muon_weight_dimension_numbers))
+            (
+                leaf_name(path),
+                f"it is {x.ndim}-D, and the default rule takes 2-D" if by_default else "it has no matrix axes",
+            )
+            for (path, x), axes in zip(
+                jax.tree.leaves_with_path(params), matrix_axes(params, muon_weight_dimension_numbers)
+            )
             if axes is None
         )
         return dataclasses.replace(make_plan(params)[0], adam=adam)

@@ -82,7 +82,9 @@ def choose(run: RunDirectory, step: int | None = None, set_aside: bool = False) 
         if not damaged and not any(event["event"] == "checkpoint" for event in run.events.read()):
             return None
         found = "; ".join(f"step {bad} is damaged ({why})" for bad, why in damaged.items()) or "they have been removed"
-        raise RunFailed(f"There is no good checkpoint to load in {run.path}: {found}. Put one back, or start a new run.")
+        raise RunFailed(
+            f"There is no good checkpoint to load in {run.path}: {found}. Put one back, or start a new run."
+        )
     for bad, why in damaged.items():
         message = f"The checkpoint of step {bad} is damaged ({why}), so step {candidate} is used."
         if set_aside:
@@ -148,7 +150,9 @@ class Saver:
         from_disk = isinstance(error, OSError) and not isinstance(error, TimeoutError) or "OS error" in str(error)
         kind = RunFailed if from_disk or "os_error_code" in str(error) else RuntimeError
         cause = str(error).split(" [source locations")[0]
-        return kind(f"Saving step {step} failed, and earlier checkpoints are intact. Is the disk full or read-only? {cause}")
+        return kind(
+            f"Saving step {step} failed, and earlier checkpoints are intact. Is the disk full or read-only? {cause}"
+        )
 
     def check(self) -> None:
         """Raises the error of a save that has failed."""

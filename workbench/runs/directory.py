@@ -5,6 +5,7 @@ import dataclasses
 import fcntl
 import json
 import os
+import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -46,6 +47,12 @@ class Status:
     capacity: int | None = dataclasses.field(default=None, repr=False)
     platform: str | None = dataclasses.field(default=None, repr=False)
     updated: float = dataclasses.field(default=0.0, repr=False)
+
+    def describe(self, steps: int) -> str:
+        """Returns a sentence about a run of `steps` steps."""
+        devices = f"{self.devices} {'virtual ' * (self.platform == 'cpu')}device{'s' * (self.devices != 1)}"
+        where = f" on {self.mesh} ({devices}{f' in {self.processes} processes' * (self.processes > 1)})"
+        return f"{self.state} at step {self.step} of {steps}{where if self.devices else ''}."
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -98,6 +105,7 @@ class Log:
         self.path = path
         self._rows: list[dict[str, Any]] = []
         self._offset, self._tail = 0, b""
+        self._reading = threading.Lock()
 
     def append(self, row: dict[str, Any]) -> None:
         with self.path.open("a+b") as file:
@@ -106,8 +114,8 @@ class Log:
             file.write((b"\n" if torn else b"") + json.dumps(row).encode() + b"\n")
 
     def read(self) -> list[dict[str, Any]]:
-        """Returns all whole rows, parsing only new ones. The list is the same object until the file is rewritten."""
-        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+        """Returns all whole rows, parsing only new ones."""
+        with self._reading, contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(self._offset - len(self._tail))
             if file.read(len(self._tail)) != self._tail:
                 self._rows, self._offset, self._tail = [], file.seek(0), b""
@@ -116,7 +124,7 @@ class Log:
                     self._offset, self._tail = self._offset + len(line), line
                     with contextlib.suppress(ValueError):  # torn by a crash
                         self._rows.append(json.loads(line))
-        return self._rows
+        return list(self._rows)
 
     def rewrite(self, rows: list[dict[str, Any]]) -> None:
         write_atomically(self.path, "".join(json.dumps(row) + "\n" for row in rows))
@@ -132,7 +140,7 @@ class RunDirectory:
         self.record = read_json(self.path / "run.json")
         if self.record.get("format") != FORMAT:
             raise WorkbenchError(
-                f"{path} has format {self.record.get('format')}, and this release reads {FORMAT}. Upgrade the workbench."
+                f"{path} has format {self.record.get('format')}, and this release reads {FORMAT}. Upgrade it."
             )
         self.config: Config = load_config(self.path / "config.yaml")
         self.metrics, self.events = Log(self.path / "metrics.jsonl"), Log(self.path / "events.jsonl")
@@ -144,6 +152,10 @@ class RunDirectory:
     def folder(self, name: str) -> Path:
         (self.path / name).mkdir(exist_ok=True)
         return self.path / name
+
+    def member_file(self, rank: int) -> Path:
+        """The record of one worker. The worker touches it twice a second, as its heartbeat."""
+        return self.folder("members") / f"{rank}.json"
 
     def log_event(self, event: str, step: int, **details: Any) -> None:
         self.events.append({"time": time.time(), "event": event, "step": step, **details})

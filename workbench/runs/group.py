@@ -6,25 +6,17 @@ import json
 import socket
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
+import numpy as np
+from jax.experimental import multihost_utils
+
+from workbench import runtime
 from workbench.errors import RunFailed
 from workbench.runs.directory import RunDirectory, is_locked, read_json, take_lock, write_atomically
 
 STAGES = ("start", "verify the data and checkpoint", "restore and compile")
 _MESSAGE_BYTES = 1024
-
-
-def member_file(run: RunDirectory, rank: int) -> Path:
-    """The record of one worker. The worker touches it twice a second, as its heartbeat."""
-    return run.folder("members") / f"{rank}.json"
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Group:
@@ -43,7 +35,7 @@ class Group:
 
         `launch` tells this group from an earlier one that lingers, and `wait` gives that one time to leave.
         """
-        file = member_file(self.run, self.rank)
+        file = self.run.member_file(self.rank)
         if not is_locked(file.with_suffix(".lock")):
             file.unlink(missing_ok=True)  # or, once locked, an earlier worker's record would pass for this one's
         self._lock = take_lock(file.with_suffix(".lock"), self.run.config.elastic.heartbeat_seconds if wait else 0.5)
@@ -51,7 +43,13 @@ class Group:
             raise RunFailed(f"Another process is already worker {self.rank} of {self.run.path}. Stop it first.")
         settings = json.dumps([self.run.config.model_dump(mode="json"), self.run.record, options, self.size])
         digest = hashlib.sha256(settings.encode()).hexdigest()
-        self._record = {"launch": launch, "settings": digest, "host": socket.gethostname(), "port": free_port(), "stage": 0}
+        self._record = {
+            "launch": launch,
+            "settings": digest,
+            "host": socket.gethostname(),
+            "port": runtime.free_port(),
+            "stage": 0,
+        }
         write_atomically(file, json.dumps(self._record))
 
         def beat() -> None:
@@ -63,7 +61,7 @@ class Group:
         threading.Thread(target=beat, daemon=True).start()
 
     def _member(self, rank: int, stage: int) -> dict[str, Any] | None:
-        file = member_file(self.run, rank)
+        file = self.run.member_file(rank)
         with contextlib.suppress(FileNotFoundError):
             if is_locked(file.with_suffix(".lock")) and (record := read_json(file))["launch"] == self._record["launch"]:
                 return record if record["stage"] >= stage else None
@@ -74,7 +72,7 @@ class Group:
         if self.size == 1:
             return [self._record]
         self._record["stage"] = STAGES.index(stage)
-        write_atomically(member_file(self.run, self.rank), json.dumps(self._record))
+        write_atomically(self.run.member_file(self.rank), json.dumps(self._record))
         patience = self.run.config.elastic.timeout_seconds
         deadline, arrived = time.monotonic() + patience, dict[int, dict[str, Any]]()
         while missing := [rank for rank in range(self.size) if rank not in arrived]:
@@ -87,15 +85,14 @@ class Group:
             arrived |= {rank: record for rank in missing if (record := self._member(rank, STAGES.index(stage)))}
         if others := [str(rank) for rank in sorted(arrived) if arrived[rank]["settings"] != arrived[0]["settings"]]:
             time.sleep(0.5)  # stay until the others have seen it too
-            raise RunFailed(f"Worker {', '.join(others)} has another config or other options than worker 0. Make them equal.")
+            raise RunFailed(
+                f"Worker {', '.join(others)} has another config or other options than worker 0. Make them equal."
+            )
         return [arrived[rank] for rank in range(self.size)]
 
     def exchange(self, message: Any) -> list[Any]:
         """Returns every process's small JSON `message`, by rank. All must call it together."""
         if self.size == 1:
             return [message]
-        import numpy as np
-        from jax.experimental import multihost_utils
-
         padded = np.frombuffer(json.dumps(message).encode().ljust(_MESSAGE_BYTES), np.uint8)
         return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]

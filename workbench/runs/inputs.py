@@ -128,7 +128,9 @@ def adopt_config(run: RunDirectory, config: Config) -> None:
         different = [] if same else different
     if different:
         changes = "; ".join(f"{key} is {old[key]!r} there and {new[key]!r} here" for key in different)
-        raise WorkbenchError(f"{run.path} holds a different experiment: {changes}. Use a new directory, or fork the run.")
+        raise WorkbenchError(
+            f"{run.path} holds a different experiment: {changes}. Use a new directory, or fork the run."
+        )
     if config != run.config:
         _write_config(run.path, config)
         run.reload_config()

@@ -35,12 +35,15 @@ class Loop:
       signal: The SIGINT or SIGTERM that any process of the group has received.
     """
 
-    def __init__(self, group: Group, until: int | None, idle_seconds: float, progress: bool = False, elastic: bool = False):
+    def __init__(
+        self, group: Group, until: int | None, idle_seconds: float, progress: bool = False, elastic: bool = False
+    ):
         """`elastic` says that the launcher restarts the group after a signal, as torchrun does."""
         self._after_signal = "starting" if elastic else None
         self.group, self.run, self.config = group, group.run, group.run.config
         self.signal: int | None = None
         self._until, self._idle_seconds, self._progress = until, idle_seconds, Progress(self.config, progress)
+        self._row: dict[str, Any] | None = None  # the latest metrics
         self._paused_at: float | None = None
         self._move: tuple[dict[str, Any], concurrent.futures.Future[Stepper]] | None = None
         self._stepper_for = functools.lru_cache(KEPT_PROGRAMS)(functools.partial(Stepper, self.config))
@@ -98,7 +101,7 @@ class Loop:
         self._stepper = self._stepper_for(mesh)
         self.group.meet("verify the data and checkpoint")
         self._saved = self.group.exchange(found)[0]
-        self.step, self._row = self._saved or 0, None
+        self.step = self._saved or 0
         if self.group.leader:
             checkpoints.clear_unfinished(self.run)
             self.run.reserve_space()
@@ -125,7 +128,9 @@ class Loop:
             description = dataclasses.asdict(layout(self._stepper.program.state))
             write_atomically(self.run.path / "layout.json", json.dumps(description))
             self._log("placed", **placed)
-            self.run.update_status(**placed, step=self.step, capacity=jax.device_count(), platform=jax.default_backend())
+            self.run.update_status(
+                **placed, step=self.step, capacity=jax.device_count(), platform=jax.default_backend()
+            )
 
     def _take_step(self) -> None:
         train, number = self.config.train, self.step + 1
@@ -133,7 +138,7 @@ class Loop:
         if not all(map(math.isfinite, metrics.values())):
             raise RunFailed(
                 f"Step {number} was not finite: loss {metrics['loss']:.4g}, gradient norm {metrics['grad_norm']:.4g}, "
-                f"parameter norm {metrics['param_norm']:.4g}. It was not saved. Fork the run with a lower learning rate."
+                f"parameter norm {metrics['param_norm']:.4g}. It was not saved. Fork with a lower learning rate."
             )
         if number % train.eval_every == 0 or number == train.steps:
             began = time.perf_counter()
@@ -142,7 +147,13 @@ class Loop:
         self.step = number
         if self.group.leader:
             tokens = (self._row["tokens"] if self._row else 0) + train.batch_size * self.config.model.context
-            self._row = {"step": number, **metrics, "devices": self._stepper.devices, "tokens": tokens, "time": time.time()}
+            self._row = {
+                "step": number,
+                **metrics,
+                "devices": self._stepper.devices,
+                "tokens": tokens,
+                "time": time.time(),
+            }
             self.run.metrics.append(self._row)
             self.run.update_status(step=number)
             self._progress.show(self._row)
@@ -168,7 +179,9 @@ class Loop:
             self._pause()
         idle = self._paused_at is not None and time.monotonic() - self._paused_at >= self._idle_seconds
         mine = {"signal": self.signal, "compiled": bool(self._move and self._move[1].done())}
-        votes = self.group.exchange(mine | ({"command": self._next_command(), "idle": idle} if self.group.leader else {}))
+        votes = self.group.exchange(
+            mine | ({"command": self._next_command(), "idle": idle} if self.group.leader else {})
+        )
         if received := next((vote["signal"] for vote in votes if vote["signal"]), None):
             self.signal = received
             return self._after_signal or ("paused" if received == signal.SIGINT else "stopped")
@@ -247,7 +260,9 @@ def reporting_failure(group: Group, final: bool, retried: bool = False) -> Itera
         group.run.set_state("stopped", "Interrupted before it could checkpoint.")
         raise
     except OSError as error:
-        group.run.fail(message := f"Cannot read or write the run's files: {error}. Saved checkpoints are intact.", final)
+        group.run.fail(
+            message := f"Cannot read or write the run's files: {error}. Saved checkpoints are intact.", final
+        )
         raise RunFailed(message) from error
     except WorkbenchError as error:
         group.run.fail(str(error), final)

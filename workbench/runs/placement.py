@@ -35,7 +35,9 @@ def settle(config: Config, last: Status, devices: Any, mesh: Any, processes: Any
     processes = whole_number("processes", processes)
     if mesh is None and devices is None and last.mesh and (last.devices or 1) % (processes or 1) == 0:
         mesh, devices = last.mesh, last.devices
-    sizes = parse_sizes(dict(mesh.shape) if hasattr(mesh, "axis_names") else config.placement.mesh if mesh is None else mesh)
+    sizes = parse_sizes(
+        dict(mesh.shape) if hasattr(mesh, "axis_names") else config.placement.mesh if mesh is None else mesh
+    )
     config.placement.check_axes(sizes)
     devices = devices or device_count(sizes) or config.placement.devices
     if processes is None:
@@ -45,5 +47,7 @@ def settle(config: Config, last: Status, devices: Any, mesh: Any, processes: Any
     if devices is None and processes > 1:
         devices = processes * max(1, DEFAULT_VIRTUAL_DEVICES // processes)
     if devices and devices % processes:
-        raise WorkbenchError(f"{devices} devices do not divide among {processes} processes. Use a multiple of {processes}.")
+        raise WorkbenchError(
+            f"{devices} devices do not divide among {processes} processes. Use a multiple of {processes}."
+        )
     return Placement(format_sizes(fill_sizes(sizes, devices) if devices else sizes), devices, processes)

@@ -22,7 +22,18 @@ if TYPE_CHECKING:
     from workbench.training.state import TrainState
 
 PathLike = str | os.PathLike[str]
-METRICS = ["step", "loss", "val_loss", "devices", "tokens", "learning_rate", "grad_norm", "param_norm", "seconds", "time"]
+METRICS = [
+    "step",
+    "loss",
+    "val_loss",
+    "devices",
+    "tokens",
+    "learning_rate",
+    "grad_norm",
+    "param_norm",
+    "seconds",
+    "time",
+]
 _POLL_SECONDS = 0.02
 
 
@@ -93,7 +104,9 @@ class Run:
         from workbench.sharding.layout import TreeLayout
 
         if not (self.directory / "layout.json").exists():
-            raise WorkbenchError("The run has not been placed yet. Train it, or see wb.train_step for a layout from shapes.")
+            raise WorkbenchError(
+                "The run has not been placed yet. Train it, or see wb.train_step for a layout from shapes."
+            )
         return TreeLayout.from_json(read_json(self.directory / "layout.json"))
 
     def train(self, until: int | None = None, devices: Any = None, mesh: Any = None, progress: bool = True) -> Status:
@@ -127,7 +140,9 @@ class Run:
         self._command("stop", until_exit=True)
         return self.status
 
-    def resume(self, devices: Any = None, mesh: Any = None, processes: int | None = None, until: int | None = None) -> Status:
+    def resume(
+        self, devices: Any = None, mesh: Any = None, processes: int | None = None, until: int | None = None
+    ) -> Status:
         """Trains on in the background. Paused workers move the state in memory; otherwise new ones restore it."""
         return self._move("resume", devices, mesh, processes, whole_number("until", until, 0))
 
@@ -177,7 +192,12 @@ class Run:
         return snapshots.restore(self.files, step, devices, mesh)
 
     def sample(
-        self, prompt: str | Sequence[int] = "\n", tokens: int = 200, temperature: float = 0.8, seed: int = 0, step: int | None = None
+        self,
+        prompt: str | Sequence[int] = "\n",
+        tokens: int = 200,
+        temperature: float = 0.8,
+        seed: int = 0,
+        step: int | None = None,
     ) -> Any:
         """Returns `prompt` continued by a checkpoint. A prompt of token ids gives token ids."""
         from workbench.runs import snapshots
@@ -208,7 +228,9 @@ class Run:
     def _local_group(self) -> Status:
         status = self.status
         if status.launcher != "local" or status.state not in ACTIVE:
-            raise WorkbenchError("Workers can be taken away or given back only while run.start() or run.resume() trains.")
+            raise WorkbenchError(
+                "Workers can be taken away or given back only while run.start() or run.resume() trains."
+            )
         return status
 
     def _make_way(self, until: int | None) -> bool:
@@ -267,7 +289,7 @@ class Run:
                     return status
             elif status.launcher != "local":
                 raise WorkbenchError(
-                    f"This run's processes have {capacity} devices, and their launcher owns them. Stop it to use others."
+                    f"This run's launcher gave it {capacity} devices. Stop it, and launch it again on others."
                 )
             elif status.state != "paused":
                 self.stop()

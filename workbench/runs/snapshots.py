@@ -48,12 +48,16 @@ def restore(run: RunDirectory, step: int | None, devices: Any, mesh: Any) -> Tra
         return jax.device_put(state, jax.tree.map(lambda x: NamedSharding(target, x.sharding.spec), state))
 
 
-def sample(run: RunDirectory, prompt: str | Sequence[int], count: int, temperature: float, seed: int, step: int | None) -> Any:
+def sample(
+    run: RunDirectory, prompt: str | Sequence[int], count: int, temperature: float, seed: int, step: int | None
+) -> Any:
     tokenizer = inputs.open_tokenizer(run) if isinstance(prompt, str) else None
     known = min(run.config.model.vocabulary, tokenizer.size if tokenizer else run.config.model.vocabulary)
     tokens = tokenizer.encode(str(prompt)).tolist() if tokenizer else list(map(int, prompt))
     if not tokens or not 0 <= min(tokens) <= max(tokens) < known or temperature < 0:
-        raise WorkbenchError(f"Give a prompt of one or more of the run's {known} tokens, and a temperature of 0 or more.")
+        raise WorkbenchError(
+            f"Give a prompt of one or more of the run's {known} tokens, and a temperature of 0 or more."
+        )
     with jax.set_mesh(None):
         program, state = _open(run, step, local_mesh(run, *_one_device_if_virtual(run)))
         tokens = program.sample(state, tokens, count, temperature, seed, known)
@@ -69,18 +73,26 @@ def export(run: RunDirectory, directory: str | os.PathLike[str], step: int | Non
     from workbench.model import huggingface
 
     if run.config.model.factory:
-        raise WorkbenchError("Only the Llama architecture can be exported. Use run.restore() for a model.factory model.")
+        raise WorkbenchError(
+            "Only the Llama architecture can be exported. Use run.restore() for a model.factory model."
+        )
     params = restore(run, step, None, None).params
     description = run.path / "pretrained" if run.config.model.pretrained else None
-    return inputs.build_directory(directory, lambda folder: huggingface.export(run.config.model, params, folder, description))
+    return inputs.build_directory(
+        directory, lambda folder: huggingface.export(run.config.model, params, folder, description)
+    )
 
 
-def fork(run: RunDirectory, directory: str | os.PathLike[str], step: int | None, overrides: Mapping[str, Any] | None) -> Path:
+def fork(
+    run: RunDirectory, directory: str | os.PathLike[str], step: int | None, overrides: Mapping[str, Any] | None
+) -> Path:
     config = run.config.override(overrides)
     old, new = run.config.experiment(), config.experiment()
     fixed = [key for key in old if key.startswith(("model.", "optimizer.name", "data.tokenizer"))]
     if changed := [key for key in fixed if old[key] != new[key] and key not in _FORKABLE_MODEL_KEYS]:
-        raise WorkbenchError(f"A fork keeps the saved state, so it cannot change {', '.join(changed)}. Create a new run.")
+        raise WorkbenchError(
+            f"A fork keeps the saved state, so it cannot change {', '.join(changed)}. Create a new run."
+        )
     chosen = _choose(run, step)
     if config.train.steps < (chosen or 0):
         raise WorkbenchError(f"train.steps is {config.train.steps}, before the checkpoint of step {chosen}. Raise it.")
@@ -89,7 +101,9 @@ def fork(run: RunDirectory, directory: str | os.PathLike[str], step: int | None,
         inputs.write_inputs(folder, config, parent=run)
         child = RunDirectory(folder)
         if child.record["alphabet"] != run.record["alphabet"]:
-            raise WorkbenchError("The new corpus has other characters than the run's, so the saved tokens do not fit it.")
+            raise WorkbenchError(
+                "The new corpus has other characters than the run's, so the saved tokens do not fit it."
+            )
         if chosen is not None:
             shutil.copytree(run.path / "checkpoints" / str(chosen), child.folder("checkpoints") / str(chosen))
             child.metrics.rewrite([row for row in run.metrics.read() if row["step"] <= chosen])

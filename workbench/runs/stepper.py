@@ -15,10 +15,12 @@ from workbench.runs import checkpoints
 from workbench.runs.directory import RunDirectory
 from workbench.sharding.sizes import format_sizes
 from workbench.training.config import Config
-from workbench.training.estimate import memory_needed
+from workbench.training.footprint import Footprint
 from workbench.training.program import Program
 from workbench.training.state import TrainState
 from workbench.units import format_bytes
+
+PREDICTION_MARGIN = 1.2  # a run is refused only if it misses by more than the prediction could
 
 
 def load_state(run: RunDirectory, program: Program, step: int | None) -> TrainState:
@@ -38,11 +40,12 @@ class Stepper:
     def __init__(self, config: Config, mesh: Mesh):
         self.program = program = Program(config, mesh)
         self.mesh_text, self.devices = format_sizes(program.sizes), mesh.size
-        needed, limit = sum(memory_needed(program).values()), runtime.memory_per_device(list(mesh.devices.flat))
-        if needed > limit:
+        needed = Footprint(program, program.sizes, runtime.is_virtual()).peak_bytes()
+        if needed > PREDICTION_MARGIN * (limit := runtime.memory_per_device(list(mesh.devices.flat))):
             raise WorkbenchError(
-                f"This config is predicted to need {format_bytes(needed)} on each device of {self.mesh_text}, which has "
-                f"{format_bytes(limit)}. Use more devices, model.remat or train.microbatches; wb.rank_meshes compares them."
+                f"This config is predicted to need {format_bytes(needed)} on each device of {self.mesh_text}, "
+                f"which has {format_bytes(limit)}. Use more devices, model.remat or train.microbatches. "
+                "wb.rank_meshes shows what would fit."
             )
         threads = concurrent.futures.ThreadPoolExecutor(1, "compile")
         self._step, self._evaluate = (

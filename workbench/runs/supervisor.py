@@ -13,7 +13,6 @@ from typing import IO, Any
 
 from workbench.errors import RunFailed
 from workbench.runs.directory import RunDirectory
-from workbench.runs.group import member_file
 from workbench.runs.placement import Placement
 from workbench.sharding.sizes import format_sizes, refit_sizes
 
@@ -118,9 +117,11 @@ class Supervisor:
         elif each:
             mesh = format_sizes(refit_sizes(mesh, each * size))
         command = [sys.executable, "-m", "workbench", "worker", str(self._run.path), "--supervised", f"--mesh={mesh}"]
-        command += [f"--devices-per-process={each}"] * bool(each) + [f"--until={status.until}"] * (status.until is not None)
+        command += [f"--devices-per-process={each}"] * bool(each) + [f"--until={status.until}"] * (
+            status.until is not None
+        )
         environment = os.environ | {"RANK": str(rank), "WORLD_SIZE": str(size), "MASTER_PORT": launch}
-        member_file(self._run, rank).unlink(missing_ok=True)
+        self._run.member_file(rank).unlink(missing_ok=True)
         with (self._run.folder("logs") / f"worker-{rank}.log").open("ab") as log:
             return subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
@@ -165,7 +166,7 @@ class Supervisor:
 
     def _silence(self, rank: int, began: float) -> float:
         with contextlib.suppress(FileNotFoundError):
-            return time.time() - member_file(self._run, rank).stat().st_mtime
+            return time.time() - self._run.member_file(rank).stat().st_mtime
         return time.time() - began - self._elastic.timeout_seconds  # it has yet to import JAX
 
 

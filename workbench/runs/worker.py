@@ -21,7 +21,11 @@ from workbench.sharding.mesh import make_mesh
 from workbench.sharding.sizes import refit_sizes
 
 # The rank and group size as torchrun, Open MPI and Slurm pass them.
-_LAUNCHERS = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
 
 
 def local_mesh(run: RunDirectory, devices: Any, mesh: Any) -> Mesh:
@@ -34,7 +38,9 @@ def local_mesh(run: RunDirectory, devices: Any, mesh: Any) -> Mesh:
         runtime.request_virtual_devices(max(placement.devices or 0, DEFAULT_VIRTUAL_DEVICES))
     if devices is None and mesh is None and (placement.devices or 0) > jax.device_count():
         return make_mesh(refit_sizes(placement.mesh, jax.device_count()), explicit=False)
-    return make_mesh(placement.mesh, devices if isinstance(devices, list | tuple) else placement.devices, explicit=False)
+    return make_mesh(
+        placement.mesh, devices if isinstance(devices, list | tuple) else placement.devices, explicit=False
+    )
 
 
 def train_here(run: RunDirectory, mesh: Mesh, until: int | None, progress: bool) -> None:

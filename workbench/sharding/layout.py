@@ -79,7 +79,9 @@ class ArrayLayout:
 
     def __repr__(self) -> str:
         copies = f", each block on {self.replicas} devices" if self.replicas > 1 else ""
-        summary = f"{self.notation} on {format_sizes(self.mesh)}: {format_bytes(self.bytes_per_device)} per device{copies}"
+        summary = (
+            f"{self.notation} on {format_sizes(self.mesh)}: {format_bytes(self.bytes_per_device)} per device{copies}"
+        )
         return "\n".join([summary, *(f"  {fallback}" for fallback in self.fallbacks)])
 
 
@@ -109,7 +111,9 @@ class TreeLayout:
         return pd.DataFrame(rows, columns=["leaf", "logical", "layout", "replicas", "bytes_per_device", "fallbacks"])
 
     def __repr__(self) -> str:
-        lines = [f"{len(self.leaves)} arrays on {format_sizes(self.mesh)}: {format_bytes(self.bytes_per_device)} per device"]
+        lines = [
+            f"{len(self.leaves)} arrays on {format_sizes(self.mesh)}: {format_bytes(self.bytes_per_device)} per device"
+        ]
         for leaf in self.leaves:
             names = f" ({', '.join(map(str, leaf.logical))})" if leaf.logical else ""
             lines.append(f"  {leaf.name}{names}: {leaf.notation}, {format_bytes(leaf.bytes_per_device)}")
@@ -122,7 +126,11 @@ class TreeLayout:
 
         def leaf(fields: dict[str, Any]) -> ArrayLayout:
             dimensions, fallbacks = map(tuple, fields["dimensions"]), (Fallback(**f) for f in fields["fallbacks"])
-            tuples = {"shape": tuple(fields["shape"]), "dimensions": tuple(dimensions), "fallbacks": tuple(fallbacks)}
+            tuples: Any = {
+                "shape": tuple(fields["shape"]),
+                "dimensions": tuple(dimensions),
+                "fallbacks": tuple(fallbacks),
+            }
             return ArrayLayout(**fields | tuples | {"logical": fields["logical"] and tuple(fields["logical"])})
 
         return cls(tuple(map(leaf, data["leaves"])))
@@ -132,7 +140,9 @@ def _array_layout(name: str, x: Any, names: Sequence | None, rules: Rules, mesh:
     if isinstance(x, bool | int | float | complex):
         x = np.asarray(x, jnp.result_type(x))
     if not hasattr(x, "shape") or not hasattr(x, "dtype"):
-        raise WorkbenchError(f"{name or 'The value'} is a {type(x).__name__}. A layout needs arrays or ShapeDtypeStructs.")
+        raise WorkbenchError(
+            f"{name or 'The value'} is a {type(x).__name__}. A layout needs arrays or ShapeDtypeStructs."
+        )
     sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
     named = isinstance(sharding, NamedSharding) and not sharding.mesh.empty
     if sharding is not None and not isinstance(sharding, NamedSharding) and len(sharding.device_set) > 1:
@@ -144,7 +154,9 @@ def _array_layout(name: str, x: Any, names: Sequence | None, rules: Rules, mesh:
         spec, held = own_spec, axes_by_dimension(own_spec, len(x.shape))
         fallbacks = tuple(fallback for fallback in fallbacks if rules and not held[fallback.dimension])
     dimensions = check_spec(spec, x.shape, sizes, f"{name or 'array'}'s")
-    return ArrayLayout(name, tuple(x.shape), str(x.dtype), dimensions, sizes, tuple(names) if names else None, fallbacks)
+    return ArrayLayout(
+        name, tuple(x.shape), str(x.dtype), dimensions, sizes, tuple(names) if names else None, fallbacks
+    )
 
 
 def layout(tree: Any, mesh: AnyMesh | Sizes | None = None, rules: Rules | None = None) -> ArrayLayout | TreeLayout:

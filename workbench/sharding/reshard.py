@@ -70,7 +70,11 @@ class Step:
     peers: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
     def __str__(self) -> str:
-        rounds = f" in {len(self.peers)} rounds" if self.kind == "permute" and self.peers is not None and len(self.peers) > 1 else ""
+        rounds = (
+            f" in {len(self.peers)} rounds"
+            if self.kind == "permute" and self.peers is not None and len(self.peers) > 1
+            else ""
+        )
         return f"{self.kind} over {','.join(self.axes)}{rounds}"
 
 
@@ -106,7 +110,9 @@ class ReshardPlan:
     @property
     def minimum_bytes(self) -> int:
         """The most that any one device lacks of its target."""
-        (old, old_size), (new, new_size) = ((x.blocks * x.shard_shape, x.shard_shape) for x in (self.source, self.target))
+        (old, old_size), (new, new_size) = (
+            (x.blocks * x.shard_shape, x.shard_shape) for x in (self.source, self.target)
+        )
         overlap = np.maximum(np.minimum(old + old_size, new + new_size) - np.maximum(old, new), 0).prod(axis=1)
         return int(self.target.bytes_per_device - overlap.min() * jnp.dtype(self.source.dtype).itemsize)
 
@@ -147,7 +153,9 @@ class ReshardPlan:
             f"  {number}. {step}: receives {format_bytes(step.bytes)}, then holds {format_bytes(step.result_bytes)}"
             for number, step in enumerate(self.steps, 1)
         ]
-        return "\n".join([*lines, f"  {format_bytes(self.bytes)} per device; the minimum is {format_bytes(self.minimum_bytes)}"])
+        return "\n".join(
+            [*lines, f"  {format_bytes(self.bytes)} per device; the minimum is {format_bytes(self.minimum_bytes)}"]
+        )
 
 
 def _parts(axes: Iterable[str], sizes: dict[str, int]) -> list[Part]:
@@ -163,7 +171,8 @@ def _parts(axes: Iterable[str], sizes: dict[str, int]) -> list[Part]:
 
 def _digits(source: ArrayLayout, target: ArrayLayout) -> tuple[dict[Digit, Part], dict[Digit, Part]] | None:
     """Returns the axis part that holds each digit, before and after. None if a dimension has no common radix."""
-    before, after = {}, {}
+    before: dict[Digit, Part] = {}
+    after: dict[Digit, Part] = {}
     for dim, (old_axes, new_axes) in enumerate(zip(source.dimensions, target.dimensions)):
         old, new = _parts(old_axes, source.mesh), _parts(new_axes, source.mesh)
         if any(a.size != b.size for a, b in zip(old, new)):
@@ -229,13 +238,17 @@ def _build(mesh: AnyMesh, source: ArrayLayout, target: ArrayLayout) -> ReshardPl
 
     def groups(parts: Sequence[Part]) -> np.ndarray:
         others = [part for part in _parts(sizes, sizes) if part not in parts]
-        return np.lexsort([coordinate(part) for part in reversed([*others, *parts])]).reshape(-1, math.prod(p.size for p in parts))
+        return np.lexsort([coordinate(part) for part in reversed([*others, *parts])]).reshape(
+            -1, math.prod(p.size for p in parts)
+        )
 
     def step(kind: str, held: np.ndarray, received: int, peers: np.ndarray | None, parts: Iterable[Part] = ()) -> Step:
         axes = {part.axis for part in parts}
         if kind == "permute" and peers is not None:
             axes = {axis for axis in sizes if ((at := axis_positions(sizes, [axis]))[peers] != at).any()}
-        return Step(kind, tuple(a for a in sizes if a in axes), received * cell_bytes, held.shape[1] * cell_bytes, held, peers)
+        return Step(
+            kind, tuple(a for a in sizes if a in axes), received * cell_bytes, held.shape[1] * cell_bytes, held, peers
+        )
 
     if digits := _digits(source, target):
         before, after = digits
@@ -267,7 +280,9 @@ def _build(mesh: AnyMesh, source: ArrayLayout, target: ArrayLayout) -> ReshardPl
     return ReshardPlan(mesh, source, target, tuple(steps), grid, cells(source, {}, local[0]), local, slices)
 
 
-def plan_reshard(shape: Sequence[int], source_spec: Any, target_spec: Any, mesh: AnyMesh | Sizes, dtype: Any = "float32") -> ReshardPlan:
+def plan_reshard(
+    shape: Sequence[int], source_spec: Any, target_spec: Any, mesh: AnyMesh | Sizes, dtype: Any = "float32"
+) -> ReshardPlan:
     """Plans the move of an array from one spec to another, from shapes alone.
 
     No device receives more than `minimum_bytes`, and no step's result is larger than the larger of the

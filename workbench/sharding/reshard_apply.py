@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,9 @@ def _permute(stack: Array, held: np.ndarray, step: Step, axes: tuple[str, ...]) 
         for receiver, sender in enumerate(senders):
             # A cell that the receiver already holds always comes from the receiver itself.
             wanted = missing[receiver].items()
-            slot = next(s for s, c in wanted if c in position[sender] and (sender == receiver or c not in position[receiver]))
+            slot = next(
+                s for s, c in wanted if c in position[sender] and (sender == receiver or c not in position[receiver])
+            )
             read[sender, turn], write[receiver, turn] = position[sender][missing[receiver].pop(slot)], slot
     reads, writes = (jnp.asarray(table)[lax.axis_index(axes)] for table in (read, write))
     result = jnp.empty((len(step.peers), *stack.shape[1:]), stack.dtype)
@@ -73,7 +76,7 @@ def _on_device(plan: ReshardPlan, block: Array) -> Array:
 @functools.lru_cache(maxsize=64)
 def _program(plan: ReshardPlan, mesh: Mesh) -> Callable[[Array], Array]:
     def moving(plan: ReshardPlan) -> Callable[[Array], Array]:
-        specs = {"in_specs": plan.source.spec, "out_specs": plan.target.spec}
+        specs: Any = {"in_specs": plan.source.spec, "out_specs": plan.target.spec}
         return jax.shard_map(functools.partial(_on_device, plan), mesh=mesh, check_vma=False, **specs)
 
     def backward(_: None, cotangent: Array) -> tuple[Array]:
@@ -94,11 +97,18 @@ def apply(plan: ReshardPlan, x: Array) -> Array:
     traced = isinstance(x, jax.core.Tracer)
     sharding = jax.typeof(x).sharding if traced else getattr(x, "sharding", None)
     placed = isinstance(sharding, NamedSharding) and dict(sharding.mesh.shape) == source.mesh
-    mesh = plan.mesh if isinstance(plan.mesh, Mesh) else sharding.mesh if sharding and placed else make_mesh(source.mesh)
+    mesh = (
+        plan.mesh if isinstance(plan.mesh, Mesh) else sharding.mesh if sharding and placed else make_mesh(source.mesh)
+    )
     if not traced and not placed:
         x = jax.device_put(x, NamedSharding(mesh, source.spec))
     elif sharding and (not traced or mesh.are_all_axes_explicit):
         found = axes_by_dimension(sharding.spec, x.ndim)
-        if any([a for a in old if source.mesh[a] > 1] != [a for a in new if source.mesh[a] > 1] for old, new in zip(found, source.dimensions)):
-            raise WorkbenchError(f"This plan starts from {source.notation}, but the array is {notation(x.dtype, x.shape, found)}.")
+        if any(
+            [a for a in old if source.mesh[a] > 1] != [a for a in new if source.mesh[a] > 1]
+            for old, new in zip(found, source.dimensions)
+        ):
+            raise WorkbenchError(
+                f"This plan starts from {source.notation}, but the array is {notation(x.dtype, x.shape, found)}."
+            )
     return _program(plan, mesh)(x)

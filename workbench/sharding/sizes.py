@@ -45,7 +45,9 @@ def fill_sizes(sizes: Sizes, devices: int | None = None) -> dict[str, int]:
     text, fixed = format_sizes(parsed), abs(math.prod(parsed.values()))
     if -1 not in parsed.values():
         if devices not in (None, fixed):
-            raise WorkbenchError(f"The mesh {text} takes {fixed} devices, not {devices}. Make one size -1 to fill them.")
+            raise WorkbenchError(
+                f"The mesh {text} takes {fixed} devices, not {devices}. Make one size -1 to fill them."
+            )
         return parsed
     if devices is None:
         raise WorkbenchError(f"The mesh {text} has a -1 and no device count to fill it from. Give every size.")

@@ -1,0 +1,78 @@
+"""The product as it is delivered: its wheel, its docs and its notebooks."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import nbformat
+import psutil
+import pytest
+from helpers import ROOT, assert_same_losses, eventually, uninterrupted
+
+import workbench as wb
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "(?:python|bash)")], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path):
+    """Blocks marked `python` or `bash` run. Those marked `sh` install things or need a cluster."""
+    environment = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    for program, language in (([sys.executable, "-c"], "python"), (["bash", "-ec"], "bash")):
+        subprocess.run([*program, "\n".join(blocks(page, language))], cwd=tmp_path, env=environment, check=True)
+
+
+def test_docs_name_every_key_and_public_name_and_link_to_what_exists():
+    keys, api = ((ROOT / "docs" / name).read_text("utf-8") for name in ("config.md", "api.md"))
+    for section, values in wb.load_config("tiny").model_dump(exclude={"seed"}).items():
+        assert [key for key in values if f"`{section}.{key}`" not in keys] == []
+    assert [name for name in wb.__all__ if f"wb.{name}" not in api] == []
+    for page in PAGES:
+        links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+        assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebooks_are_committed_with_clean_outputs(path):
+    cells = nbformat.read(path, 4).cells
+    assert cells[0].source.splitlines()[0].endswith("?") and cells[1].metadata.tags == ["parameters"]
+    assert "Things to try" in cells[-1].source and path.stat().st_size < 1_000_000
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not any(output.output_type == "error" or output.get("name") == "stderr" for output in outputs)
+
+
+@pytest.mark.slow
+def test_a_wheel_works_outside_the_checkout(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", ROOT], check=True
+    )
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    for arguments in (["train", "tiny", "run", "--devices=1"], ["init", "mine"]):
+        subprocess.run([tmp_path / "site/bin/workbench", *arguments], cwd=tmp_path, env=environment, check=True)
+    assert_same_losses(wb.Run.open(tmp_path / "run"), uninterrupted(), tolerance=0)
+    assert sorted(path.name for path in (tmp_path / "mine/notebooks").glob("*.ipynb")) == [p.name for p in NOTEBOOKS]
+    assert (tmp_path / "site/workbench/bundled/configs/workloads/llama-70b.yaml").exists()
+
+
+@pytest.mark.slow
+def test_a_sweep_survives_an_interruption_and_a_failed_point(tmp_path):
+    command = [sys.executable, ROOT / "notebooks/sweep.py", tmp_path, "--optimizers", "muon", "--meshes", "fsdp=1"]
+    with psutil.Popen([*command, "--learning-rates", "5e-3"]) as sweep:
+        eventually((tmp_path / "muon-0.005-fsdp=1/checkpoints/20").exists)
+        for process in [sweep, *sweep.children(recursive=True)]:
+            process.send_signal(signal.SIGKILL)
+    run = wb.Run.open(tmp_path / "muon-0.005-fsdp=1")
+    first_rows = run.metrics()[:20]
+    again = subprocess.run([*command, "--learning-rates", "1e30", "5e-3"], capture_output=True, text=True)
+    assert again.returncode == 1 and "failed: Step" in again.stdout and "0.005-fsdp=1: finished" in again.stdout
+    assert list(run.metrics().time[:20]) == list(first_rows.time), "it went on, and did not start over"
+    assert_same_losses(run, uninterrupted(), tolerance=0)

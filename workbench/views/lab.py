@@ -1,0 +1,82 @@
+"""Pictures of an all-reduce measurement and of an estimate."""
+
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from workbench.collectives.all_reduce import ALGORITHMS
+from workbench.collectives.record import AllReduceRecord
+from workbench.sharding.sizes import format_sizes
+from workbench.training.estimate import Estimate
+from workbench.units import format_bytes
+from workbench.views import style
+from workbench.views.style import Figure, new_figure
+
+
+def draw_record(record: AllReduceRecord) -> Figure:
+    alone, replay = record.table("alone"), record.table("replay")
+    sizes = sorted(set(replay["bytes"]))
+    with new_figure(repr(record).splitlines()[0], 11, 3.6) as figure:
+        latency, bandwidth, chain = figure.subplots(1, 3)
+        for index, (algorithm, color) in enumerate(zip(ALGORITHMS, style.PALETTE)):
+            rows, marker = alone[alone.algorithm == algorithm], "os^D"[index]
+            latency.plot(rows["bytes"], 1e3 * rows["median"], marker=marker, ms=4, color=color, label=algorithm)
+            latency.fill_between(
+                rows["bytes"].tolist(),
+                (1e3 * rows["median"]).tolist(),
+                (1e3 * rows["p95"]).tolist(),
+                color=color,
+                alpha=0.15,
+            )
+            bandwidth.plot(rows["bytes"], rows["bus_bandwidth"] / 1e9, marker=marker, ms=4, color=color)
+            rows = replay[replay.algorithm == algorithm]
+            chain.bar(
+                [sizes.index(size) + 0.2 * index - 0.3 for size in rows["bytes"]],
+                1e3 * rows["median"],
+                0.2,
+                color=color,
+            )
+        latency.set(title="Alone: median, shaded to the 95th percentile", ylabel="ms per call", yscale="log")
+        bandwidth.set(title="Alone: bus bandwidth", ylabel="GB/s", ylim=(0, None))
+        calls = record.workload["layers"] * record.workload["calls_per_layer"]
+        chain.set(
+            title=f"In a chain of {calls} dependent calls",
+            ylabel="ms per call",
+            xlabel="message size",
+            yscale="log" if sizes else "linear",
+        )
+        chain.set_xticks(range(len(sizes)), map(format_bytes, sizes))
+        for axes in (latency, bandwidth):
+            axes.set(xscale="log", xlabel="message size")
+            ticks = sorted(set(alone["bytes"]))[:: -(-alone["bytes"].nunique() // 4) or 1]
+            axes.set_xticks(ticks, [format_bytes(size).replace(".0", "") for size in ticks])
+            axes.minorticks_off()
+        for axes in (latency, chain):
+            axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+            axes.yaxis.set_minor_formatter(NullFormatter())
+        latency.legend(fontsize=8)
+    return figure
+
+
+def draw_estimate(estimate: Estimate) -> Figure:
+    chip, gib = estimate.hardware, 2**30
+    with new_figure(f"Prediction for {format_sizes(estimate.mesh)} on {chip.name}, per device", 11, 2.9) as figure:
+        charts = [
+            ({name: size / gib for name, size in (estimate.memory | {"peak": estimate.peak_bytes}).items()}, "GiB"),
+            ({f"over {axes}": size / gib for axes, size in estimate.traffic.items()}, "GiB received per step"),
+            (estimate.seconds, "seconds, if it ran alone"),
+        ]
+        memory, traffic, time = all_axes = figure.subplots(1, 3)
+        for axes, (values, unit) in zip(all_axes, charts):
+            colors = [style.RED if name == "peak" and not estimate.fits else style.BLUE for name in values]
+            axes.bar_label(
+                axes.barh(range(len(values)), list(values.values()), color=colors or None),
+                fmt=lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.3g}",
+                padding=2,
+                fontsize=8,
+            )
+            style.label_rows(axes, list(values))
+            axes.set(xlabel=unit, xmargin=0.2, ylim=(max(len(values), 5) - 0.4, -0.6))
+        memory.axvline(chip.memory / gib, color="black", linestyle="--", linewidth=1)
+        memory.set_title(f"Memory: {'fits' if estimate.fits else 'does not fit'} in {chip.memory / gib:.0f} GiB")
+        traffic.set_title("Traffic")
+        time.set_title(f"Step: {estimate.step_seconds:.3g} s, bound by {estimate.bound}", loc="right")
+    return figure

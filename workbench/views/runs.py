@@ -1,0 +1,132 @@
+"""Pictures of runs: loss curves, a timeline, and goodput."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.runs.run import Run
+from workbench.views import style
+from workbench.views.style import Figure, new_figure
+
+MAX_POINTS = 600
+MAX_MARKS = 100
+_STATE_COLORS = {"running": style.GREEN, "starting": style.ORANGE, "paused": style.SKY}
+Rows = Sequence[Mapping[str, Any]]
+
+
+def _series(rows: Rows, name: str) -> np.ndarray:
+    """Returns a column, averaged over runs of steps so that a long run draws as fast as a short one."""
+    values = np.fromiter((row[name] for row in rows), float, len(rows))
+    if len(values) <= MAX_POINTS:
+        return values
+    edges = np.linspace(0, len(values), MAX_POINTS + 1).astype(int)
+    return np.add.reduceat(values, edges[:-1]) / np.diff(edges)
+
+
+def _draw_loss(axes: Any, rows: Rows, color: str, label: str, held_out: str | None = None, **line: Any) -> None:
+    axes.plot(_series(rows, "step"), _series(rows, "loss"), color=color, label=label, **{"linewidth": 1} | line)
+    checked = [row for row in rows if "val_loss" in row]
+    axes.plot(
+        _series(checked, "step"),
+        _series(checked, "val_loss"),
+        "o",
+        color=color,
+        mec="white",
+        ms=6,
+        label=held_out,
+        zorder=3,
+    )
+    axes.set(xlabel="step", ylabel="loss (nats per token)")
+
+
+def _mark_events(axes: Any, events: Rows, checkpoints: bool = True) -> None:
+    """Marks changes of mesh, checkpoints and failures."""
+    placed = [event for event in events if event["event"] == "placed"]
+    moves = [new for old, new in zip([{"mesh": None}, *placed], placed) if old["mesh"] != new["mesh"]]
+    for move in moves[-MAX_MARKS:]:
+        axes.axvline(move["step"], color=style.GREY, linewidth=0.8, linestyle=":")
+        if len(moves) <= 12:
+            at = (move["step"], 0.99)
+            axes.annotate(
+                move["mesh"], at, (2, 0), axes.get_xaxis_transform(), "offset points", rotation=90, va="top", fontsize=8
+            )
+    marks = [(("checkpoint",), "^", style.GREEN, "checkpoint")] * checkpoints + [
+        (("lost", "failed", "damaged"), "X", style.RED, "failure")
+    ]
+    for kinds, marker, color, label in marks:
+        if steps := [event["step"] for event in events if event["event"] in kinds][-MAX_MARKS:]:
+            axes.plot(
+                steps, [0.03] * len(steps), marker, color=color, label=label, transform=axes.get_xaxis_transform()
+            )
+
+
+def _draw_progress(loss: Any, speed: Any, run: Run) -> None:
+    rows = run.files.metrics.read()
+    _draw_loss(loss, rows, style.BLUE, "training", "validation")
+    _mark_events(loss, run.files.events.read())
+    loss.legend(loc="upper right", fontsize=8, frameon=True, edgecolor="white")
+    tokens = run.config.train.batch_size * run.config.model.context
+    speed.plot(_series(rows, "step"), tokens / _series(rows, "seconds") / 1e3, color=style.ORANGE, linewidth=1)
+    speed.set(xlabel="step", ylabel="thousand tokens / s", ylim=(0, None))
+    speed.set_title("Throughput" + " (virtual devices)" * (run.status.platform == "cpu"))
+    loss.set_title("Loss")
+
+
+def draw_live(run: Run) -> Figure:
+    """Loss and throughput, for the control panel."""
+    with new_figure("", 8.5, 2.8, fitted=False) as figure:
+        _draw_progress(figure.add_axes((0.07, 0.16, 0.55, 0.74)), figure.add_axes((0.7, 0.16, 0.28, 0.74)), run)
+    return figure
+
+
+def _draw_timeline(axes: Any, events: Rows, rows: Rows) -> None:
+    changes = [event for event in events if event["event"] in (*_STATE_COLORS, "stopped", "finished", "failed")]
+    start, rows = events[0]["time"], [row for row in rows if row["time"] >= events[0]["time"]]
+    end, seen = max(entry["time"] for entry in [events[-1], *rows[-1:]]), set()
+    for event, until in list(zip(changes, [*(change["time"] for change in changes[1:]), end]))[-MAX_MARKS:]:
+        if (state := event["event"]) in _STATE_COLORS:
+            label = None if state in seen else state
+            axes.axvspan(
+                event["time"] - start, until - start, color=_STATE_COLORS[state], alpha=0.25, linewidth=0, label=label
+            )
+            seen.add(state)
+    axes.plot(_series(rows, "time") - start, _series(rows, "step"), ".", color=style.BLUE, ms=2)
+    if lost := [event for event in events if event["event"] in ("lost", "failed")]:
+        axes.plot([e["time"] - start for e in lost], [e["step"] for e in lost], "X", color=style.RED, label="failure")
+    axes.set(title="Timeline", xlabel="seconds", ylabel="step")
+    axes.legend(loc="upper left", fontsize=8)
+
+
+def draw_run(run: Run) -> Figure:
+    status, goodput, events = run.status, run.goodput(), run.files.events.read()
+    with new_figure(f"{run.directory.name}: {status.state} at step {status.step}", 10, 5.5) as figure:
+        (loss, speed), (timeline, shares) = figure.subplots(2, 2, width_ratios=[2, 1], height_ratios=[3, 2])
+        _draw_progress(loss, speed, run)
+        if any(event["event"] == "starting" for event in events):
+            _draw_timeline(timeline, events, run.files.metrics.read())
+        shares.bar_label(
+            shares.barh(range(5), list(goodput.seconds.values()), color=[style.GREEN] + [style.GREY] * 4),
+            fmt="%.1f",
+            padding=2,
+        )
+        style.label_rows(shares, list(goodput.seconds))
+        shares.set(
+            title=f"Goodput {goodput.fraction:.0%}, {goodput.steps_redone} steps redone", xlabel="seconds", xmargin=0.15
+        )
+    return figure
+
+
+def draw_runs(runs: Mapping[str, Run]) -> Figure:
+    """Overlays loss curves. Of two, the first is drawn wide, so that it shows even where the second covers it."""
+    with new_figure("Training loss (lines) and validation loss (dots)", 9, 3.8) as figure:
+        axes = figure.subplots()
+        for index, (name, run) in enumerate(runs.items()):
+            wide: Any = {"linewidth": 4, "alpha": 0.4} if index == 0 and len(runs) == 2 else {}
+            color = (style.ORANGE, style.BLUE)[index] if len(runs) == 2 else style.PALETTE[index % 8]
+            _draw_loss(axes, run.files.metrics.read(), color, name, linestyle=("-", "--", ":")[index // 8 % 3], **wide)
+        handles = axes.lines[::2]
+        if len(runs) <= 2:
+            _mark_events(axes, list(runs.values())[-1].files.events.read(), checkpoints=False)
+        figure.legend(handles, list(runs), loc="outside right center", fontsize=8)
+    return figure
