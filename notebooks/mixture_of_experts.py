@@ -56,10 +56,11 @@ class MixtureOfExperts(nnx.Module):
         self.norm = nnx.RMSNorm(config.width, rngs=rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = wb.constrain(self.embed(tokens) + self.position[: tokens.shape[1]], "batch", None, None)
+        table = wb.constrain(self.embed.embedding[...], "vocab", None)  # gathered, so that activations stay put
+        x = wb.constrain(table[tokens] + self.position[: tokens.shape[1]], "batch", None, None)
         for block in self.blocks:
             x = block(x)
-        return self.embed.attend(self.norm(x))
+        return self.norm(x) @ table.T
 
 
 def build(config, rngs: nnx.Rngs) -> nnx.Module:

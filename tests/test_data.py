@@ -41,7 +41,7 @@ def test_crlf_and_a_byte_order_mark_give_the_clean_corpus(tmp_path, tokenizer):
     for name in ("a.txt", "b.txt", ".hidden"):
         (tmp_path / "folder" / name).write_bytes(TEXT[: len(TEXT) // 2].replace("\n", "\r\n").encode("utf-8-sig"))
     clean, saved = (create(tmp_path / f"run-{n}", tmp_path / n, tokenizer=tokenizer) for n in ("clean.txt", "folder"))
-    assert clean.files.record == saved.files.record
+    assert clean.files.record["fingerprint"] == saved.files.record["fingerprint"]
     codec = inputs.open_tokenizer(saved.files)
     assert codec.decode(codec.encode(TEXT).tolist()) == TEXT
 

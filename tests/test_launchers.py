@@ -32,7 +32,7 @@ def test_a_fixed_group_under_mpirun_is_steered_like_any_other(live):
     run = live()
     options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
     command = [tool("mpirun"), *options, sys.executable, "-m", "workbench", "worker", run.directory, "--until=10"]
-    with subprocess.Popen(command, env=os.environ | {"PRTE_MCA_prte_if_include": "lo"}) as launcher:
+    with subprocess.Popen(command) as launcher:
         try:
             eventually(lambda: run.status.state == "paused")
             assert (run.status.devices, run.status.processes) == (2, 2)

@@ -16,7 +16,7 @@ def test_pause_resize_resume_and_stop(live):
     run = live()
     assert run.pause().state == run.stop().state == run.checkpoint().state == "created"
     assert run.start(until=10, devices=8).state == "starting"
-    for second_trainer in (run.start, lambda: run.train(devices=1)):
+    for second_trainer in (run.start, lambda: run.train(devices=1), lambda: live(checkpoint__keep=1)):
         with pytest.raises(wb.WorkbenchError, match="already training"):
             second_trainer()
     assert (run.wait().state, run.status.step, run.checkpoints) == ("paused", 10, [10])
@@ -24,7 +24,13 @@ def test_pause_resize_resume_and_stop(live):
     assert (run.resize(devices=4).state, run.status.devices) == ("paused", 4)
     with pytest.raises(wb.WorkbenchError, match="takes 3 devices, not 4"):
         run.resume(devices=4, mesh="fsdp=3")
-    assert run.resume(until=20).state in ("running", "paused")
+    with pytest.raises(wb.WorkbenchError, match="not 2000"):
+        run.resize(devices=2000)
+    resuming = run.files.post("resume", mesh="fsdp=2", devices=2, until=None)
+    run.pause()  # while that compiles
+    eventually(lambda: not resuming.exists())
+    assert (run.status.state, run.status.step, run.status.devices) == ("paused", 10, 2)
+    assert run.resume(devices=4, until=20).state in ("running", "paused")
     assert asyncio.run(run.until(1000)).step == 20
     assert run.pause() == run.pause()
     assert run.resume().state == run.resume().state == "running"
@@ -55,6 +61,17 @@ def test_a_run_outlives_its_starter_and_is_steered_without_jax(live):
     step = json.loads(cli("status", run.directory, "--json").stdout)["step"]
     run.resume(until=step + 3)
     assert (run.wait().state, run.status.step, run.status.devices) == ("paused", step + 3, 1)
+
+
+def test_idle_workers_leave_when_their_run_is_moved(live, tmp_path):
+    run = live()
+    run.start(until=2, devices=1)
+    run.wait()
+    moved = wb.Run.open(run.directory.rename(tmp_path / "moved"))
+    newcomer = live(seed=1)
+    eventually(lambda: not processes_of(run))
+    assert (newcomer.status.state, len(newcomer.events())) == ("created", 0)
+    assert (moved.status.state, moved.stop().state, moved.checkpoints) == ("paused", "stopped", [2])
 
 
 def test_a_dead_run_never_reads_as_running(live):

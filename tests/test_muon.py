@@ -74,7 +74,8 @@ def test_every_kind_of_leaf(explicit):
     [
         {"nesterov": False, "beta": 0.8, "eps": 1e-2, "ns_steps": 7, "preconditioning": "spectral"},
         {"adaptive": True, "consistent_rms": 0.2, "ns_coeffs": "dion", "preconditioning": "schatten"},
-        {"weight_decay": 0.3, "weight_decay_mask": lambda p: jax.tree.map(lambda x: x.ndim == 3, p), "ns_steps": 1,
+        {"weight_decay": optax.linear_schedule(0.3, 0.1, 3),
+         "weight_decay_mask": lambda p: jax.tree.map(lambda x: x.ndim == 3, p), "ns_steps": 1,
          "learning_rate": optax.linear_schedule(1.0, 0.1, 4)},
         {"preconditioning": "aol", "ns_coeffs": [(3.0, -3.2, 1.2), (2.0, -1.5, 0.5)]},
         {"adam_b1": 0.5, "adam_b2": 0.9, "adam_eps_root": 0.1, "adam_weight_decay": 0.2, "adam_learning_rate": 3.0,
@@ -206,3 +207,13 @@ def test_momentum_dtype():
         results.append(tx.update(jnp.sin(w), state, w)[0])
         assert state.inner_states["muon"].inner_state[0].mu.dtype == jnp.bfloat16
     assert relative_error(*results) < 1e-4
+
+
+def test_gradients_with_another_dtype_and_sharding_than_the_momentum():
+    w = random_tree({"w": (16, 32)}, 0)["w"]
+    gradient, tx, peer = jnp.sin(w).astype("bfloat16"), wb.sharded_muon(1.0), optax.contrib.muon(1.0)
+    expected, _ = peer.update(gradient.astype("float32"), peer.init(w), w)
+    with jax.set_mesh(wb.make_mesh("x=4")):
+        params = jax.device_put(w, P("x"))
+        actual, _ = jax.jit(tx.update)(jax.device_put(gradient, P()), tx.init(params), params)
+    assert actual.dtype == jnp.float32 and relative_error(actual, expected) < 1e-2

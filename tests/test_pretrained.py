@@ -58,6 +58,8 @@ def test_split_files_load_onto_any_mesh_and_train(tmp_path, exported):
     run, original = create(tmp_path, exported), uninterrupted().restore().params
     for mesh in ("fsdp=4,tensor=2", "fsdp=2,tensor=3"):
         assert_same_state(run.restore(0, mesh=mesh).params, original)
+    sized = wb.load_config("small", {"model.pretrained": str(exported)})
+    assert wb.estimate(sized, "data=1").memory["parameters"] == wb.estimate("tiny", "data=1").memory["parameters"]
     assert run.sample("def ", 20, step=0) == uninterrupted().sample("def ", 20)
     run.train(until=3, devices=1)
     again = create(tmp_path, run.export(tmp_path / "tuned"))

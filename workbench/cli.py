@@ -17,7 +17,7 @@ import typer
 
 from workbench import settings
 from workbench.errors import WorkbenchError
-from workbench.runs import supervisor
+from workbench.runs import steering, supervisor
 from workbench.runs.directory import ACTIVE, RunDirectory, Status
 from workbench.runs.placement import settle
 from workbench.runs.progress import Progress
@@ -73,7 +73,7 @@ def _follow(run: Run) -> None:
         raise
     finally:
         if run.status.launcher == "local" and run.status.state == "paused":
-            run._retire()
+            steering.retire_idle_workers(run.files)
 
 
 def _in_foreground(

@@ -14,6 +14,7 @@ import numpy as np
 from workbench.collectives import hlo
 from workbench.collectives.flops import instruction_flops
 from workbench.collectives.hardware import received_fraction
+from workbench.errors import WorkbenchError
 from workbench.units import format_bytes
 
 _KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
@@ -249,6 +250,8 @@ def audit(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves((args, kwargs))]
     mesh = next((s.mesh for s in shardings if isinstance(getattr(s, "mesh", None), jax.sharding.Mesh)), None)  # type: ignore[union-attr]
     mesh = mesh or jax.sharding.get_mesh()
+    if mesh.empty and any(getattr(sharding, "num_devices", 1) > 1 for sharding in shardings):
+        raise WorkbenchError("An audit compiles for real or virtual devices. Shard the arguments on a wb.make_mesh.")
     with jax.set_mesh(None if mesh.empty else mesh):
         compiled = (fn if hasattr(fn, "lower") else jax.jit(fn)).lower(*args, **kwargs).compile()
     if mesh.empty:

@@ -1,5 +1,6 @@
 """Llama checkpoints in Hugging Face's format: their config, loading their weights shard by shard, and export."""
 
+import contextlib
 import functools
 import importlib.util
 import json
@@ -78,6 +79,12 @@ def find(name: str, weights: bool) -> Path:
         return folder
     import huggingface_hub
 
+    with contextlib.suppress(OSError, ValueError):  # a cached model needs no network
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=["config.json"], local_files_only=True))
+        if all(
+            (folder / file).exists() for file in ["config.json", "tokenizer.json", *["model.safetensors"] * weights]
+        ):
+            return folder
     patterns = [*_DESCRIPTION, *["model*.safetensors"] * weights]
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))

@@ -50,7 +50,8 @@ def matrix_axes(tree: Any, dimension_numbers: Any) -> list[Any]:
     if dimension_numbers is None:
         return [MatrixAxes() if x.ndim == 2 and x.size else None for x in jax.tree.leaves(tree)]
     given = dimension_numbers(tree) if callable(dimension_numbers) else dimension_numbers
-    return _spread(given, tree, "muon_weight_dimension_numbers")
+    spread = _spread(given, tree, "muon_weight_dimension_numbers")
+    return [axes if x.size else None for axes, x in zip(spread, jax.tree.leaves(tree))]
 
 
 def _describe(name: str, x: Any, axes: Any, spec: Any) -> Leaf:
@@ -80,6 +81,8 @@ def _sharding_of(x: Any, given: Any) -> tuple[Any, bool]:
     typed = jax.typeof(x).sharding
     kinds = {kind for kind, size in zip(typed.mesh.axis_types, typed.mesh.axis_sizes) if size > 1}
     if AxisType.Manual in kinds:  # inside the user's shard_map, a block is the whole leaf
+        if any(typed.spec):
+            raise WorkbenchError("sharded_muon cannot run in a partly manual shard_map. Call it outside.")
         return None, False
     if kinds == {AxisType.Explicit}:
         return typed, False

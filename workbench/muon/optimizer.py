@@ -36,6 +36,10 @@ class ShardedMuon(optax.GradientTransformationExtraArgs):
     plan: Callable[[Any], MuonPlan]
 
 
+def _at(value: Any, count: Any) -> Any:
+    return value(count) if callable(value) else value
+
+
 def _shape_scales(leaf: Leaf, consistent_rms: Any) -> list[Any]:
     """Returns optax's scaling by shape, for each of the matrices that are fused in the leaf."""
     fan_in, widths = leaf.size(leaf.reduction), leaf.splits or (leaf.size(leaf.output),)
@@ -121,22 +125,24 @@ def sharded_muon(
         sizes = () if mesh is None else mesh.shape_tuple
         return place(leaves, sizes, dataclasses.replace(method, exact_products=exact), limit), mesh
 
-    def rate(count: Any) -> Any:
-        return learning_rate(count) if callable(learning_rate) else learning_rate
-
     def init_momentum(params: optax.Params) -> MuonState:
         return MuonState(jnp.zeros([], jnp.int32), optax.tree.zeros_like(params, dtype=mu_dtype))
 
     def partition(tree: Any) -> optax.GradientTransformationExtraArgs:
+        labels = ["adam" if axes is None else "muon" for axes in matrix_axes(tree, muon_weight_dimension_numbers)]
+
         def orthogonalized_momentum(updates: Any, state: Any, params: Any = None) -> tuple[Any, MuonState]:
-            placement, mesh = make_plan(tree)
             mu, count = optax.tree.update_moment(updates, state.mu, beta, 1), optax.safe_increment(state.count)
             # The weights that optax's bias corrections give the momentum and the gradient.
             now, ahead = 1 - beta**count, 1 - beta ** optax.safe_increment(count)
             weights = (beta / ahead, (1 - beta) / now) if nesterov else (1 / now, 0.0)
-            blend = jax.tree.map(lambda m, g: (weights[0] * m + weights[1] * g).astype(g.dtype), mu, updates)
+            blend = jax.tree.map(lambda m, g: (weights[0] * m + weights[1] * g).astype(m.dtype), mu, updates)
             directions, structure = jax.tree.flatten(blend)
-            descent = -rate(state.count)
+            # The directions take the gradients' places in the plan: their dtype or sharding may be the momentum's.
+            (leaves, whole), remaining = jax.tree.flatten(tree), iter(directions)
+            leaves = [next(remaining) if label == "muon" else leaf for label, leaf in zip(labels, leaves)]
+            placement, mesh = make_plan(jax.tree.unflatten(whole, leaves))
+            descent = -_at(learning_rate, state.count)
             scales = [[descent * s for s in _shape_scales(leaf, consistent_rms)] for leaf in placement.leaves]
             at_once = [not adaptive and len(each) == 1 for each in scales]
             results = execute(
@@ -147,20 +153,19 @@ def sharded_muon(
                     results[i] = _scale_parts(leaf, results[i], scales[i], directions[i] if adaptive else None)
             return jax.tree.unflatten(structure, results), MuonState(count, optax.tree.cast(mu, mu_dtype))
 
-        muon = optax.GradientTransformation(init_momentum, orthogonalized_momentum)
-        decay = optax.add_decayed_weights(lambda count: -rate(count) * weight_decay, weight_decay_mask)
-        muon = (
-            optax.chain(muon)
-            if isinstance(weight_decay, int | float) and not weight_decay
-            else optax.chain(muon, decay)
-        )
+        def decay(count: Any) -> Any:
+            return -_at(learning_rate, count) * _at(weight_decay, count)
+
+        stages = [optax.GradientTransformation(init_momentum, orthogonalized_momentum)]
+        if not (isinstance(weight_decay, int | float) and weight_decay == 0):
+            stages.append(optax.add_decayed_weights(decay, weight_decay_mask))
         adam_rate = learning_rate if adam_learning_rate is None else adam_learning_rate
         adam = optax.adamw(
             adam_rate, adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, adam_weight_decay, nesterov=nesterov
         )
-        labels = ["adam" if axes is None else "muon" for axes in matrix_axes(tree, muon_weight_dimension_numbers)]
         return optax.partition(
-            {"muon": muon, "adam": adam}, lambda like: jax.tree.unflatten(jax.tree.structure(like), labels)
+            {"muon": optax.chain(*stages), "adam": adam},
+            lambda like: jax.tree.unflatten(jax.tree.structure(like), labels),
         )
 
     def init(params: optax.Params) -> optax.OptState:

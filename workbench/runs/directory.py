@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from workbench.errors import WorkbenchError
+from workbench.errors import RunFailed, WorkbenchError
 from workbench.training.config import Config, load_config
 
 FORMAT = 1
@@ -149,6 +149,13 @@ class RunDirectory:
         self.config = load_config(self.path / "config.yaml")
         return self.config
 
+    def check_in_place(self) -> None:
+        """Raises if the run has been moved or deleted. Its path may now be another run's, so nothing may be written."""
+        with contextlib.suppress(FileNotFoundError):
+            if read_json(self.path / "run.json").get("id") == self.record.get("id"):
+                return
+        raise RunFailed(f"The run in {self.path} has been moved or deleted.")
+
     def folder(self, name: str) -> Path:
         (self.path / name).mkdir(exist_ok=True)
         return self.path / name
@@ -209,7 +216,8 @@ class RunDirectory:
 
     def fail(self, message: str, final: bool = True) -> None:
         """Records a failure as best the disk allows. It is not `final` if a supervisor may still retry."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, RunFailed):
+            self.check_in_place()
             (self.path / ".reserve").unlink(missing_ok=True)
             if final:
                 self.set_state("failed", message)

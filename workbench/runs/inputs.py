@@ -13,6 +13,7 @@ import yaml
 from workbench.data import corpus, tokenizers
 from workbench.data.batches import Batches
 from workbench.errors import WorkbenchError
+from workbench.runs import steering
 from workbench.runs.directory import FORMAT, RunDirectory, write_atomically
 from workbench.training.config import Config
 
@@ -21,22 +22,17 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().resolve())
 
 
-def _pin(config: Config) -> tuple[Config, Path | None]:
-    """Makes paths absolute and fills in a pretrained model's sizes. Also returns that model's folder."""
+def _pin(config: Config) -> Config:
+    """Makes paths absolute and fills in a pretrained model's sizes."""
     changes: dict[str, Any] = {"data.path": [_absolute(path) for path in config.data.path]}
     source, _, function = (config.model.factory or "").rpartition(":")
     if source.endswith(".py"):
         if not Path(_absolute(source)).is_file():
             raise WorkbenchError(f"model.factory: there is no file {_absolute(source)}.")
         changes["model.factory"] = f"{_absolute(source)}:{function}"
-    if not config.model.pretrained:
-        return config.override(changes), None
-    from workbench.model import huggingface
-
-    folder = huggingface.find(config.model.pretrained, weights=False)
-    if Path(config.model.pretrained).expanduser().is_dir():
+    if config.model.pretrained and Path(config.model.pretrained).expanduser().is_dir():
         changes["model.pretrained"] = _absolute(config.model.pretrained)
-    return config.override(changes | huggingface.config_overrides(folder)), folder
+    return config.override(changes).with_pretrained_sizes()
 
 
 def _tokenizer(folder: Path, config: Config, alphabet: str | None) -> tokenizers.Tokenizer:
@@ -68,15 +64,12 @@ def _write_config(folder: Path, config: Config) -> None:
 
 def write_inputs(folder: Path, config: Config, parent: RunDirectory | None = None) -> None:
     """Fills `folder` with a run's config, record, and copies of what could change under it."""
-    if parent:
-        config = config.override({"data.path": [_absolute(path) for path in config.data.path]})
-        pretrained = parent.path / "pretrained" if config.model.pretrained else None
-    else:
-        config, pretrained = _pin(config)
-    if pretrained:
+    config = config.override({"data.path": list(map(_absolute, config.data.path))}) if parent else _pin(config)
+    if config.model.pretrained:
         from workbench.model import huggingface
 
-        huggingface.copy_description(pretrained, folder / "pretrained")
+        source = parent.path / "pretrained" if parent else huggingface.find(config.model.pretrained, weights=False)
+        huggingface.copy_description(source, folder / "pretrained")
     if not config.data.path and not config.data.url:  # Python's source changes with every upgrade
         if parent and (parent.path / "corpus.txt").exists():
             shutil.copyfile(parent.path / "corpus.txt", folder / "corpus.txt")
@@ -93,7 +86,7 @@ def write_inputs(folder: Path, config: Config, parent: RunDirectory | None = Non
         raise WorkbenchError(f"The corpus needs {needed} token ids, but model.vocab_size is {config.model.vocab_size}.")
     _write_config(folder, config.override({"model.vocab_size": config.model.vocab_size or needed}))
     record = {"fingerprint": corpus.fingerprint(tokens), "alphabet": alphabet, "text": is_text, "vocabulary": needed}
-    (folder / "run.json").write_text(json.dumps({"format": FORMAT} | record, indent=1))
+    (folder / "run.json").write_text(json.dumps({"format": FORMAT, "id": uuid.uuid4().hex} | record, indent=1))
 
 
 def build_directory(directory: str | os.PathLike[str], fill: Any) -> Path:
@@ -119,7 +112,7 @@ def build_directory(directory: str | os.PathLike[str], fill: Any) -> Path:
 
 def adopt_config(run: RunDirectory, config: Config) -> None:
     """Checks that `config` is the run's experiment, and stores its placement, checkpoint and elastic keys."""
-    config, _ = _pin(config)
+    config = _pin(config)
     config = config.override({"model.vocab_size": config.model.vocab_size or run.config.model.vocab_size})
     old, new = run.config.experiment(), config.experiment()
     different = [key for key in old if old[key] != new[key]]
@@ -132,7 +125,9 @@ def adopt_config(run: RunDirectory, config: Config) -> None:
             f"{run.path} holds a different experiment: {changes}. Use a new directory, or fork the run."
         )
     if config != run.config:
-        _write_config(run.path, config)
+        steering.retire_idle_workers(run)
+        with run.lock("owner"):
+            _write_config(run.path, config)
         run.reload_config()
 
 

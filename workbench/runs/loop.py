@@ -172,6 +172,7 @@ class Loop:
 
     def _boundary(self) -> str | None:
         """Does what the group agrees on between two steps. Returns a state if the loop should end."""
+        self.run.check_in_place()
         self._saver.check()
         if self.step >= self.config.train.steps:
             return "finished"
@@ -218,9 +219,14 @@ class Loop:
                 self._answer(command, f"Another process is already training in {self.run.path}.")
             case "checkpoint":
                 self._save()
-            case "pause" if self._paused_at is None:
-                self._pause()
+            case "pause":
+                if self._move:  # a resume that is still compiling must not undo this
+                    self._move[0]["name"] = "resize"
+                if self._paused_at is None:
+                    self._pause()
             case "resume" | "resize":
+                if self._paused_at is None and command["until"] is None:  # there is nothing to resume
+                    command["name"] = "resize"
                 self._move = command, self._compiler.submit(self._compile, command["mesh"], command["devices"])
                 return None
         self._answer(command)
@@ -242,7 +248,7 @@ class Loop:
         if stepper is not self._stepper:
             self._state, self._stepper = jax.device_put(self._state, stepper.program.shardings), stepper
             self._announce_placement()
-        if command["name"] == "resume" and (self._paused_at is not None or command["until"] is not None):
+        if command["name"] == "resume":
             self._until = command["until"]
             self._set_state("running")
         self._answer(command)

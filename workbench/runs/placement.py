@@ -11,6 +11,7 @@ from workbench.training.config import Config
 
 DEFAULT_VIRTUAL_DEVICES = 8
 MAX_LOCAL_PROCESSES = 64
+MAX_LOCAL_DEVICES = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,13 +34,16 @@ def settle(config: Config, last: Status, devices: Any, mesh: Any, processes: Any
     """Fills in what was not asked for: from the last placement if nothing was, and otherwise from the config."""
     devices = whole_number("devices", len(devices) if isinstance(devices, list | tuple) else devices)
     processes = whole_number("processes", processes)
-    if mesh is None and devices is None and last.mesh and (last.devices or 1) % (processes or 1) == 0:
+    reusable = (last.devices or 1) % (processes or 1) == 0 and (last.devices or 1) <= MAX_LOCAL_DEVICES
+    if mesh is None and devices is None and last.mesh and reusable:
         mesh, devices = last.mesh, last.devices
     sizes = parse_sizes(
         dict(mesh.shape) if hasattr(mesh, "axis_names") else config.placement.mesh if mesh is None else mesh
     )
     config.placement.check_axes(sizes)
     devices = devices or device_count(sizes) or config.placement.devices
+    if (devices or 0) > MAX_LOCAL_DEVICES and not hasattr(mesh, "axis_names"):
+        raise WorkbenchError(f"One machine can have {MAX_LOCAL_DEVICES} devices, not {devices}. See docs/clusters.md.")
     if processes is None:
         processes = math.gcd(last.processes, devices or last.processes)
     if processes > MAX_LOCAL_PROCESSES:

@@ -19,7 +19,9 @@ class Progress:
         if not self._enabled:
             return
         if self._bar is None:
-            self._bar = tqdm(total=self._total, initial=row["step"] - 1, unit="step", file=sys.stdout, mininterval=1)
+            self._bar = tqdm(
+                total=self._total, initial=row["step"] - 1, unit="step", file=sys.stdout, mininterval=1, position=0
+            )
         self._bar.set_postfix_str(f"loss {row['loss']:.3f}, devices {row['devices']}", refresh=False)
         self._bar.update(row["step"] - self._bar.n)
 

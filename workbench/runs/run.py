@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench.errors import RunFailed, WorkbenchError
-from workbench.runs import inputs, supervisor
+from workbench.errors import WorkbenchError
+from workbench.runs import inputs, steering
 from workbench.runs.directory import ACTIVE, RunDirectory, Status, read_json
 from workbench.runs.goodput import Goodput, measure_goodput
-from workbench.runs.placement import Placement, settle, whole_number
+from workbench.runs.placement import settle, whole_number
 from workbench.training.config import Config, ConfigSource, load_config
 
 if TYPE_CHECKING:
@@ -34,7 +34,6 @@ METRICS = [
     "seconds",
     "time",
 ]
-_POLL_SECONDS = 0.02
 
 
 class Run:
@@ -117,45 +116,48 @@ class Run:
         until = whole_number("until", until, 0)
         self.files.reload_config()
         target = with_auto_axes(worker.local_mesh(self.files, devices, mesh))
-        if self._make_way(until):
+        if steering.make_way(self.files, until):
             worker.train_here(self.files, target, until, progress)
         return self.status
 
     def start(self, until: int | None = None, devices: Any = None, mesh: Any = None, processes: int = 1) -> Status:
         """Starts training in worker processes, which outlive this one, and returns at once."""
         placement = settle(self.files.reload_config(), self.status, devices, mesh, processes)
-        self._spawn(placement, whole_number("until", until, 0))
+        steering.launch(self.files, placement, whole_number("until", until, 0))
         return self.status
 
     def pause(self) -> Status:
         """Checkpoints and pauses at the next step boundary. The workers wait `elastic.idle_seconds`, then exit."""
-        return self._command("pause")
+        return steering.command(self.files, "pause")
 
     def checkpoint(self) -> Status:
         """Saves a checkpoint at the next step boundary, and trains on."""
-        return self._command("checkpoint")
+        return steering.command(self.files, "checkpoint")
 
     def stop(self) -> Status:
         """Checkpoints and ends the workers. The run can still be resumed."""
-        self._command("stop", until_exit=True)
-        return self.status
+        return steering.stop(self.files)
 
     def resume(
         self, devices: Any = None, mesh: Any = None, processes: int | None = None, until: int | None = None
     ) -> Status:
         """Trains on in the background. Paused workers move the state in memory; otherwise new ones restore it."""
-        return self._move("resume", devices, mesh, processes, whole_number("until", until, 0))
+        if self.status.state not in ACTIVE or (devices, mesh, processes, until) != (None,) * 4:
+            target = settle(self.files.reload_config(), self.status, devices, mesh, processes)
+            steering.move(self.files, "resume", target, whole_number("until", until, 0))
+        return self.status
 
     def resize(self, devices: Any = None, mesh: Any = None) -> Status:
         """Moves the run to other devices. It trains on while the new mesh compiles, and a paused run stays paused."""
-        return self._move("resize", devices, mesh, None, self.status.until)
+        steering.move(self.files, "resize", settle(self.config, self.status, devices, mesh, None), None)
+        return self.status
 
     def remove_worker(self) -> Status:
         """Kills a local worker and keeps it away, as when a host is lost. `add_worker` gives it back."""
         status = self._local_group()
         (self.files.folder("absent") / uuid.uuid4().hex).touch()
         while self.files.alive and self.status.state == status.state == "running":
-            time.sleep(_POLL_SECONDS)
+            time.sleep(steering.POLL_SECONDS)
         return self.status
 
     def add_worker(self) -> Status:
@@ -173,16 +175,16 @@ class Run:
           TimeoutError: After `timeout` seconds.
         """
         began = time.monotonic()
-        while (status := self._arrived(step)) is None:
+        while (status := steering.arrived(self.files, step)) is None:
             if timeout is not None and time.monotonic() - began > timeout:
                 raise TimeoutError(f"{self!r} after {timeout:g} s. {self.status.message}".strip())
-            time.sleep(_POLL_SECONDS)
+            time.sleep(steering.POLL_SECONDS)
         return status
 
     async def until(self, step: int | None = None) -> Status:
         """`wait` for notebooks: while it is awaited, buttons still work."""
-        while (status := self._arrived(step)) is None:
-            await asyncio.sleep(_POLL_SECONDS)
+        while (status := steering.arrived(self.files, step)) is None:
+            await asyncio.sleep(steering.POLL_SECONDS)
         return status
 
     def restore(self, step: int | None = None, devices: Any = None, mesh: Any = None) -> "TrainState":
@@ -216,15 +218,6 @@ class Run:
 
         return Run(snapshots.fork(self.files, directory, step, overrides))
 
-    def _arrived(self, step: int | None) -> Status | None:
-        status = self.status
-        if status.state == "failed":
-            raise RunFailed(status.message)
-        reached = step is not None and status.step >= step and status.state == "running"
-        # A finished run's directory may be moved or deleted next, so its workers must have left.
-        leaving = status.state in ("finished", "stopped") and self.files.alive
-        return status if reached or not (status.state in ACTIVE or leaving) else None
-
     def _local_group(self) -> Status:
         status = self.status
         if status.launcher != "local" or status.state not in ACTIVE:
@@ -232,72 +225,3 @@ class Run:
                 "Workers can be taken away or given back only while run.start() or run.resume() trains."
             )
         return status
-
-    def _make_way(self, until: int | None) -> bool:
-        """Retires idle workers, and returns whether there is anything to train."""
-        if self.status.state not in ACTIVE:
-            self._retire()
-        newest = max(self.checkpoints, default=-1)
-        done = self.status.state in ("finished", "paused", "stopped") and newest == self.status.step
-        if done and newest >= min(self.config.train.steps, newest + 1 if until is None else until):
-            from workbench.runs import checkpoints
-
-            return bool(checkpoints.find_damage(self.directory / "checkpoints" / str(newest)))
-        return True
-
-    def _retire(self) -> None:
-        self._command("retire", until_exit=True)
-
-    def _spawn(self, placement: Placement, until: int | None) -> None:
-        if self._make_way(until):
-            supervisor.spawn(self.files, placement, until)
-
-    def _command(self, name: str, until_exit: bool = False, **arguments: Any) -> Status:
-        """Posts a command and waits for its effect. With nobody to take it, there is nothing to do."""
-        if not self._listening():
-            return self.status
-        posted, was_failed = self.files.post(name, **arguments), self.status.state == "failed"
-        try:
-            while (posted.exists() or until_exit and not posted.with_suffix(".error").exists()) and self._listening():
-                time.sleep(_POLL_SECONDS)
-        finally:
-            posted.unlink(missing_ok=True)
-        if (answer := posted.with_suffix(".error")).exists():
-            message = answer.read_text("utf-8")
-            answer.unlink()
-            raise WorkbenchError(message)
-        if (status := self.status).state == "failed" and not was_failed:
-            raise RunFailed(status.message)
-        return status
-
-    def _listening(self) -> bool:
-        return self.files.alive or self.status.state in ACTIVE
-
-    def _move(self, name: str, devices: Any, mesh: Any, processes: int | None, until: int | None) -> Status:
-        status = self.status
-        target = settle(self.files.reload_config(), status, devices, mesh, processes)
-        if name == "resume" and status.state in ACTIVE and (devices, mesh, processes, until) == (None,) * 4:
-            return status
-        if status.state == "starting" and status.capacity is None:
-            status = self.wait(0)
-        if self.files.alive and status.state in (*ACTIVE, "paused"):
-            wanted, capacity = target.devices or status.capacity or 0, status.capacity or 0
-            fits = wanted <= capacity or status.platform != "cpu" if target.processes == 1 else wanted == capacity
-            if target.processes == status.processes and fits:
-                status = self._command(name, mesh=target.mesh, devices=target.devices, until=until)
-                if self.files.alive or status.state != "paused":  # or else the idle workers had just left
-                    return status
-            elif status.launcher != "local":
-                raise WorkbenchError(
-                    f"This run's launcher gave it {capacity} devices. Stop it, and launch it again on others."
-                )
-            elif status.state != "paused":
-                self.stop()
-                name, until = "resume", status.until if until is None else until
-        if name == "resume":
-            self._spawn(target, until)
-        else:
-            self._retire()
-            with self.files.lock("owner"):
-                self.files.update_status(**vars(target))
-        return self.status

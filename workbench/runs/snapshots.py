@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding
 from workbench.errors import WorkbenchError
 from workbench.runs import checkpoints, inputs
 from workbench.runs.directory import RunDirectory
+from workbench.runs.placement import whole_number
 from workbench.runs.stepper import load_state
 from workbench.runs.worker import local_mesh
 from workbench.sharding.mesh import with_auto_axes
@@ -23,6 +24,7 @@ _FORKABLE_MODEL_KEYS = ("model.context", "model.dtype")
 
 def _choose(run: RunDirectory, step: int | None) -> int | None:
     """Returns a verified step, or None for step 0 of a run that did not save it."""
+    step = whole_number("step", step, 0)
     if step == 0 and 0 not in run.checkpoint_steps():
         return None
     if (found := checkpoints.choose(run, step)) is None:

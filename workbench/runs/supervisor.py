@@ -61,6 +61,7 @@ class Supervisor:
         try:
             while size := self._wait_for_capacity():
                 loss = self._run_group(size)
+                self._run.check_in_place()
                 status = self._run.written_status()
                 if self._terminated or status.state not in ("starting", "running"):
                     break  # a paused worker has saved, so losing it loses nothing
@@ -87,6 +88,7 @@ class Supervisor:
             worker.terminate()
 
     def _available(self) -> int:
+        self._run.check_in_place()
         return self._placement.processes - absent_workers(self._run)
 
     def _wait_for_capacity(self) -> int:

@@ -65,7 +65,9 @@ class ArrayLayout:
 
     @property
     def bytes_per_device(self) -> int:
-        return math.prod(self.shard_shape) * (8 if self.dtype.startswith("key") else jnp.dtype(self.dtype).itemsize)
+        is_key = self.dtype.startswith("key")
+        itemsize = (16 if "rbg" in self.dtype else 8) if is_key else jnp.dtype(self.dtype).itemsize
+        return math.prod(self.shard_shape) * itemsize
 
     @property
     def blocks(self) -> np.ndarray:

@@ -300,9 +300,12 @@ def plan_reshard(
         raise WorkbenchError(f"The shape {shape} must hold positive whole numbers.")
     if resolved.size > MAX_DEVICES:
         raise WorkbenchError(f"A plan can span {MAX_DEVICES} devices, and this mesh has {resolved.size}.")
-    sizes = dict(resolved.shape)
+    try:
+        sizes, dtype = dict(resolved.shape), jnp.dtype(dtype).name
+    except TypeError:
+        raise WorkbenchError(f'{dtype!r} is not a dtype. Write it in full, such as "float32".') from None
     source, target = (
-        ArrayLayout("", tuple(map(int, shape)), jnp.dtype(dtype).name, check_spec(spec, shape, sizes, role), sizes)
+        ArrayLayout("", tuple(map(int, shape)), dtype, check_spec(spec, shape, sizes, role), sizes)
         for spec, role in ((source_spec, "source"), (target_spec, "target"))
     )
     return _build(resolved, source, target)

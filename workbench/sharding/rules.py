@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from workbench.errors import WorkbenchError, suggest
 from workbench.sharding.mesh import AnyMesh, as_mesh
 from workbench.sharding.sizes import Sizes
-from workbench.sharding.specs import Axes, axes_of, axes_size, to_spec
+from workbench.sharding.specs import Axes, axes_of, axes_size, entries_of, to_spec
 
 Rules = Sequence[tuple[str, Any]]
 
@@ -36,7 +36,7 @@ def resolve(
     names: Iterable[Any], rules: Rules, sizes: Mapping[str, int], shape: Sequence[int] | None = None
 ) -> tuple[P, tuple[Fallback, ...]]:
     """Returns the spec for logical `names`, and the reason for each dimension that stays replicated."""
-    names = tuple(names)
+    names = entries_of(names)
     if shape is not None and len(names) > len(shape):
         raise WorkbenchError(f"{names} has {len(names)} entries for the shape {tuple(shape)}. Give one per dimension.")
     rules = list(rules.items() if isinstance(rules, Mapping) else rules)

@@ -23,6 +23,11 @@ def axes_of(entry: Any) -> Axes:
     return (entry,)
 
 
+def entries_of(spec: Any) -> tuple[Any, ...]:
+    """Returns a spec's entries. None stands for `P()`, and a bare name for `P(name)`."""
+    return () if spec is None else (spec,) if isinstance(spec, str) else tuple(spec)
+
+
 def axes_by_dimension(spec: Iterable[Any], rank: int) -> tuple[Axes, ...]:
     """Returns a tuple of mesh axes for each of `rank` dimensions."""
     entries = tuple(axes_of(entry) for entry in spec)
@@ -41,14 +46,14 @@ def axes_size(sizes: Mapping[str, int], axes: Iterable[str]) -> int:
 
 def filter_spec(spec: Iterable[Any], mesh: AnyMesh | Sizes) -> P:
     """Returns `spec` without the axes that `mesh` lacks. UNCONSTRAINED entries stay."""
-    names, entries = as_mesh(mesh).axis_names, tuple(spec)
+    names, entries = as_mesh(mesh).axis_names, entries_of(spec)
     kept = to_spec([axis for axis in axes_of(entry) if axis in names] for entry in entries)
     return P(*(old if old is P.UNCONSTRAINED else new for old, new in zip(entries, kept)))
 
 
 def check_spec(spec: Iterable[Any], shape: Sequence[int], sizes: Mapping[str, int], role: str) -> tuple[Axes, ...]:
     """Returns `axes_by_dimension`, or raises an error that names the dimension and a way out."""
-    entries = (spec,) if isinstance(spec, str) else tuple(spec)
+    entries = entries_of(spec)
     if len(entries) > len(shape):
         raise WorkbenchError(
             f"The {role} spec has {len(entries)} entries, but an array of shape {tuple(shape)} has no "

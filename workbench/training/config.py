@@ -110,6 +110,14 @@ class Config(Section):
         """Returns a copy with dotted keys, such as `{"train.steps": 40}`, replaced."""
         return settings.validate(Config, self.model_dump(), overrides, "The overrides")
 
+    def with_pretrained_sizes(self) -> "Config":
+        """Returns the config with the sizes of `model.pretrained` filled in, if it names a model."""
+        if not self.model.pretrained:
+            return self
+        from workbench.model import huggingface
+
+        return self.override(huggingface.config_overrides(huggingface.find(self.model.pretrained, weights=False)))
+
     def experiment(self) -> dict[str, Any]:
         """Returns the dotted keys that define the experiment, with their values."""
         flat = {"seed": self.seed}

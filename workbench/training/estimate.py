@@ -74,7 +74,7 @@ class Estimate:
 
 
 def _program(config: ConfigSource) -> Program:
-    loaded = load_config(config)
+    loaded = load_config(config).with_pretrained_sizes()
     if loaded.model.factory:
         raise WorkbenchError(
             "The estimate's formulas are Llama's. For a model.factory, use wb.audit(*wb.train_step(...))."

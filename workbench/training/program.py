@@ -177,5 +177,5 @@ def train_step(config: ConfigSource, mesh: Mesh | Sizes) -> tuple[Callable[..., 
     `wb.layout(state)` shows where the model and its optimizer state would live.
     """
     auto = with_auto_axes(mesh) if isinstance(mesh, Mesh) else make_mesh(mesh, explicit=False)
-    program = Program(load_config(config), auto)
+    program = Program(load_config(config).with_pretrained_sizes(), auto)
     return program.step, program.state, program.batch

@@ -49,7 +49,14 @@ def _mark_events(axes: Any, events: Rows, checkpoints: bool = True) -> None:
         if len(moves) <= 12:
             at = (move["step"], 0.99)
             axes.annotate(
-                move["mesh"], at, (2, 0), axes.get_xaxis_transform(), "offset points", rotation=90, va="top", fontsize=8
+                move["mesh"],
+                at,
+                (-9, 0),
+                axes.get_xaxis_transform(),
+                "offset points",
+                rotation=90,
+                va="top",
+                fontsize=8,
             )
     marks = [(("checkpoint",), "^", style.GREEN, "checkpoint")] * checkpoints + [
         (("lost", "failed", "damaged"), "X", style.RED, "failure")
@@ -65,12 +72,12 @@ def _draw_progress(loss: Any, speed: Any, run: Run) -> None:
     rows = run.files.metrics.read()
     _draw_loss(loss, rows, style.BLUE, "training", "validation")
     _mark_events(loss, run.files.events.read())
-    loss.legend(loc="upper right", fontsize=8, frameon=True, edgecolor="white")
+    loss.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=4, fontsize=8, columnspacing=1).set_in_layout(False)
     tokens = run.config.train.batch_size * run.config.model.context
     speed.plot(_series(rows, "step"), tokens / _series(rows, "seconds") / 1e3, color=style.ORANGE, linewidth=1)
     speed.set(xlabel="step", ylabel="thousand tokens / s", ylim=(0, None))
     speed.set_title("Throughput" + " (virtual devices)" * (run.status.platform == "cpu"))
-    loss.set_title("Loss")
+    loss.set_title("Loss", loc="left")
 
 
 def draw_live(run: Run) -> Figure:

@@ -1,0 +1,107 @@
+"""The client's side of the run directory: posting commands, waiting for their effect, and launching workers."""
+
+import time
+from typing import Any
+
+from workbench.errors import RunFailed, WorkbenchError
+from workbench.runs import supervisor
+from workbench.runs.directory import ACTIVE, RunDirectory, Status
+from workbench.runs.placement import Placement, whole_number
+
+POLL_SECONDS = 0.02
+
+
+def _listening(run: RunDirectory) -> bool:
+    return run.alive or run.status().state in ACTIVE
+
+
+def command(run: RunDirectory, name: str, until_exit: bool = False, **arguments: Any) -> Status:
+    """Posts a command and waits for its effect. With nobody to take it, there is nothing to do."""
+    if not _listening(run):
+        return run.status()
+    posted, was_failed = run.post(name, **arguments), run.status().state == "failed"
+    refusal = posted.with_suffix(".error")
+    try:
+        while (posted.exists() or until_exit and not refusal.exists()) and _listening(run):
+            time.sleep(POLL_SECONDS)
+    finally:
+        posted.unlink(missing_ok=True)
+    if refusal.exists():
+        message = refusal.read_text("utf-8")
+        refusal.unlink()
+        raise WorkbenchError(message)
+    if (status := run.status()).state == "failed" and not was_failed:
+        raise RunFailed(status.message)
+    return status
+
+
+def arrived(run: RunDirectory, step: int | None) -> Status | None:
+    """Returns the status if `step` is done or the run no longer trains, and raises its error if it failed."""
+    status, step = run.status(), whole_number("step", step, 0)
+    # An ended run's directory may be moved or trained in next, so its workers must have left.
+    if status.state in ("finished", "stopped", "failed") and run.alive:
+        return None
+    if status.state == "failed":
+        raise RunFailed(status.message)
+    reached = step is not None and status.step >= step and status.state == "running"
+    return status if reached or status.state not in ACTIVE else None
+
+
+def retire_idle_workers(run: RunDirectory) -> None:
+    """Ends the workers of a run that is not training. A paused run stays paused."""
+    if run.status().state not in ACTIVE:
+        command(run, "retire", until_exit=True)
+
+
+def make_way(run: RunDirectory, until: int | None) -> bool:
+    """Prepares for a new trainer, and returns whether it has anything to do."""
+    retire_idle_workers(run)
+    status, newest = run.status(), max(run.checkpoint_steps(), default=-1)
+    goal = run.config.train.steps if until is None else min(until, run.config.train.steps)
+    if status.state not in ("finished", "paused", "stopped") or newest != status.step or newest < goal:
+        return True
+    from workbench.runs import checkpoints
+
+    return bool(checkpoints.find_damage(run.path / "checkpoints" / str(newest)))
+
+
+def stop(run: RunDirectory) -> Status:
+    if command(run, "stop", until_exit=True).state == "paused":  # its workers had left already
+        with run.lock("owner"):
+            run.set_state("stopped")
+    return run.status()
+
+
+def launch(run: RunDirectory, placement: Placement, until: int | None) -> None:
+    if make_way(run, until):
+        supervisor.spawn(run, placement, until)
+
+
+def _within_reach(status: Status, target: Placement) -> bool:
+    """Whether the live workers can take the placement. Too many accelerators is for them to refuse."""
+    capacity = status.capacity or 0
+    wanted = target.devices or capacity
+    fits = wanted == capacity if target.processes > 1 else wanted <= capacity or status.platform != "cpu"
+    return fits and target.processes == status.processes
+
+
+def move(run: RunDirectory, name: str, target: Placement, until: int | None) -> None:
+    """Carries out a "resume" or a "resize": in memory if the live workers can, and otherwise with new ones."""
+    while (status := run.status()).state == "starting" and status.capacity is None:
+        time.sleep(POLL_SECONDS)
+    if run.alive and status.state in (*ACTIVE, "paused"):
+        if _within_reach(status, target):
+            status = command(run, name, mesh=target.mesh, devices=target.devices, until=until)
+            if run.alive or status.state != "paused" or status.mesh == target.mesh and name == "resize":
+                return  # or else the idle workers had just left
+        elif status.launcher != "local":
+            raise WorkbenchError(f"This run's launcher gave it {status.capacity} devices. Stop it to use others.")
+        elif status.state != "paused":
+            command(run, "stop", until_exit=True)
+            name, until = "resume", status.until if until is None else until
+    if name == "resume":
+        launch(run, target, until)
+    else:
+        retire_idle_workers(run)
+        with run.lock("owner"):
+            run.update_status(**vars(target))
