@@ -11,16 +11,18 @@ def main() -> None:
     parser.add_argument("--devices", type=int, default=8)
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--output", default="runs/all-reduce.json")
+    parser.add_argument("--tokens", type=int, nargs="+", help="sweep these sizes, and not the workload's")
     options = parser.parse_args()
     wb.setup(devices=options.devices)
-    record = wb.measure_all_reduce(options.workload, {"devices": options.devices}, options.processes)
+    overrides = {"devices": options.devices} | ({"sweep_tokens": options.tokens} if options.tokens else {})
+    record = wb.measure_all_reduce(options.workload, overrides, options.processes)
     record.save(options.output)
     print(record)
     for mode in ("alone", "replay"):
         print(f"\n{mode}\n{record.table(mode).to_string(index=False, float_format='{:.3g}'.format)}")
     print("\nCrossovers:", record.crossovers())
     print("native: {:.3g} s plus its bytes at {:.3g} B/s".format(*record.fit()))
-    fresh = {"devices": options.devices, "seed": record.workload["seed"] + 1, "replay_tokens": []}
+    fresh = overrides | {"seed": record.workload["seed"] + 1, "replay_tokens": []}
     times = (
         wb.measure_all_reduce(options.workload, fresh, options.processes)
         .table()

@@ -71,7 +71,7 @@ class Contender:
         self.run = functools.partial(compiled, grads, state, params)
 
 
-def compare(name: str, workload: dict[str, Any], rounds: int, peak: float) -> list[dict[str, Any]]:
+def compare(name: str, workload: dict[str, Any], rounds: int) -> list[dict[str, Any]]:
     contenders = {}
     for library, explicit, all_to_all in SETTINGS:
         label = f"{library} {'Explicit' if explicit else 'Auto'}{' all-to-all' * all_to_all}"
@@ -99,7 +99,7 @@ def compare(name: str, workload: dict[str, Any], rounds: int, peak: float) -> li
             "×ours": seconds[label] / seconds[best[0]],
             "GFLOP": flops.max() / 1e9, "audited GFLOP": report.flops / 1e9, "imbalance": flops.max() / flops.mean(),
             "MiB received": report.bytes / 2**20, "peak MiB": report.peak_bytes / 2**20,
-            "compile s": contender.compile_seconds, "% of peak": 100 * flops.sum() / seconds[label] / peak,
+            "compile s": contender.compile_seconds, "FLOP/s": flops.sum() / seconds[label],
             "error": f"{error:.0e}",
         })  # fmt: skip
     return rows
@@ -127,12 +127,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     wb.setup(devices=8)
-    peak = matmul_peak()
+    known, rows, peak = WORKLOADS | OTHER_TREES, [], 0.0
+    for name in options.workloads or WORKLOADS:
+        rows += compare(name, known[name], options.rounds)
+        peak = max(peak, matmul_peak())  # the best of many tries, since a busy moment would flatter everyone
+    table = pd.DataFrame(rows)
+    table["% of peak"] = 100 * table.pop("FLOP/s") / peak
     print(f"{machine()}; matrix-product peak {peak / 1e9:.0f} GFLOP/s")
-    known = WORKLOADS | OTHER_TREES
-    table = pd.DataFrame(
-        [row for name in options.workloads or WORKLOADS for row in compare(name, known[name], options.rounds, peak)]
-    )
     print(table.round(2).to_string(index=False))
     ratios = table[~table.contender.str.startswith("ours")].groupby("workload")["×ours"].min()
     print(

@@ -15,7 +15,7 @@ from timing import machine, matmul_peak
 
 import workbench as wb
 
-RATES = {"muon": (9e-3, 1.8e-2, 3.6e-2), "adamw": (1.5e-3, 3e-3, 6e-3)}
+RATES = {"muon": (9e-3, 1.8e-2, 3.6e-2), "adamw": (1.5e-3, 3e-3, 6e-3, 1.2e-2)}
 SEEDS = (0, 1, 2)
 
 

@@ -93,7 +93,7 @@ class Module:
                 self.entry = match[2] if match[1] else self.entry
 
     def source(self, instruction: Instruction) -> str | None:
-        """Returns `file.py:line` for the innermost frame that is not inside Flax, optax or JAX."""
+        """Returns `file.py:line` for the innermost frame outside Flax, optax and JAX, or else inside them."""
         if inline := re.search(r'source_file="([^"]*)" source_line=(\d+)', instruction.attributes):
             return f"{Path(inline[1]).name}:{inline[2]}"
         frames: list[tuple[Path, int]] = []
@@ -101,7 +101,10 @@ class Module:
         while frame in self._tables.get("StackFrames", {}) and len(frames) < 100:
             location, parent = _integers(self._tables["StackFrames"][frame])
             file, _, line = _integers(self._tables["FileLocations"][location])[:3]
-            frames.append((Path(self._tables["FileNames"][file].strip('"')), line))
+            path = Path(self._tables["FileNames"][file].strip('"'))
+            if path == Path(__file__).with_name("audit.py"):  # from here outward is only who asked for the audit
+                break
+            frames.append((path, line))
             frame = parent - 1  # XLA prints a parent's id plus one
         for path, line in sorted(frames, key=lambda found: bool({"flax", "optax", "jax"} & set(found[0].parts[-5:-1]))):
             return f"<cell>:{line}" if path.parent.name.startswith("ipykernel_") else f"{path.name}:{line}"

@@ -1,6 +1,6 @@
 """Pictures of an all-reduce measurement and of an estimate."""
 
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter
 
 from workbench.collectives.all_reduce import ALGORITHMS
 from workbench.collectives.record import AllReduceRecord
@@ -41,7 +41,6 @@ def draw_record(record: AllReduceRecord) -> Figure:
             title=f"In a chain of {calls} dependent calls",
             ylabel="ms per call",
             xlabel="message size",
-            yscale="log" if sizes else "linear",
         )
         chain.set_xticks(range(len(sizes)), map(format_bytes, sizes))
         for axes in (latency, bandwidth):
@@ -49,9 +48,7 @@ def draw_record(record: AllReduceRecord) -> Figure:
             ticks = sorted(set(alone["bytes"]))[:: -(-alone["bytes"].nunique() // 4) or 1]
             axes.set_xticks(ticks, [format_bytes(size).replace(".0", "") for size in ticks])
             axes.minorticks_off()
-        for axes in (latency, chain):
-            axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-            axes.yaxis.set_minor_formatter(NullFormatter())
+        latency.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         latency.legend(fontsize=8)
     return figure
 

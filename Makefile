@@ -1,0 +1,44 @@
+# ENV is built as a virtual environment unless it exists. With conda: make test ENV=$CONDA_PREFIX
+ENV ?= .venv
+PYTHON ?= python3
+TOOLS ?= .venv-tools
+CONDA ?= micromamba
+
+export PATH := $(abspath $(ENV))/bin:$(PATH)
+READY := $(ENV)/.workbench-installed
+PYTEST := $(ENV)/bin/python -m pytest -q -n auto --maxprocesses 4
+NBVAL := $(PYTEST) --nbval-lax --nbval-current-env --dist loadscope
+QUICK_NOTEBOOKS := $(wildcard notebooks/0[0127]_*.ipynb notebooks/10_*.ipynb)
+
+.PHONY: demo lab test test-slow lint
+
+demo: $(READY)
+	mkdir -p runs
+	$(ENV)/bin/papermill notebooks/00_quickstart.ipynb runs/quickstart.ipynb --log-output --no-progress-bar
+	@echo "The executed notebook, with its figures, is runs/quickstart.ipynb. Open it with: make lab"
+
+lab: $(READY)
+	$(ENV)/bin/jupyter lab
+
+test: $(READY)
+	$(PYTEST) --dist worksteal
+	$(NBVAL) $(QUICK_NOTEBOOKS)
+
+# Also needs `chromium` on the PATH, and downloads SmolLM2-135M.
+test-slow: $(READY) $(TOOLS)/bin/torchrun
+	WORKBENCH_TEST_TOOLS=$(TOOLS)/bin $(PYTEST) --dist worksteal -m slow
+	$(NBVAL) $(filter-out $(QUICK_NOTEBOOKS),$(wildcard notebooks/*.ipynb))
+
+lint: $(READY)
+	$(ENV)/bin/ruff check .
+	$(ENV)/bin/ruff format --check .
+	$(ENV)/bin/mypy
+	$(ENV)/bin/lint-imports
+
+$(READY): pyproject.toml
+	test -x $(ENV)/bin/python || $(PYTHON) -m venv $(ENV)
+	$(ENV)/bin/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(TOOLS)/bin/torchrun:
+	$(CONDA) env create --yes --quiet --prefix $(abspath $(TOOLS)) --file tests/tools.yml
