@@ -171,6 +171,8 @@ class _Reader:
             ring = [near for at in ring[:16] for near in (*self._users(name)[at.name], *(body[o] for o in at.operands))]
             if found := next(filter(None, map(self.module.source, ring)), None):
                 return f"near {found}"
+        if operation := re.search(r'op_name="[^"]*/([^"]+)"', op.attributes):  # JAX hides optax's and Flax's lines
+            return f"a library's {operation[1]}"
         return "no line: added at the program's inputs or outputs"
 
     def _groups(self, op: hlo.Instruction, kind: str) -> np.ndarray | None:

@@ -35,7 +35,7 @@ def _draw_blocks(axes: Any, layout: ArrayLayout, names: Sequence[str]) -> None:
     padding = max(0, 2 - len(layout.shape))
     *outer, rows, columns = (1,) * padding + layout.grid
     panels = math.prod(outer)
-    across = min(panels, max(4 if columns < 8 else 2, round(math.sqrt(2 * panels * rows / columns))))
+    across = min(panels, 4 if panels <= 16 else round(math.sqrt(2 * panels * rows / columns)))
     down, gap = -(-panels // across), 0.0 if panels == 1 else 0.3 if panels <= 16 else 0.1
     holders = defaultdict(list)
     for device, block in enumerate(layout.blocks.tolist()):
