@@ -8,6 +8,8 @@ export PATH := $(abspath $(ENV))/bin:$(PATH)
 READY := $(ENV)/.workbench-installed
 PYTEST := $(ENV)/bin/python -m pytest -q -n auto --maxprocesses 4
 NBVAL := $(PYTEST) --nbval-lax --nbval-current-env --dist loadscope
+# The quick tests mostly wait for LLVM. This leaves XLA's program as it is, and the other suites run without it.
+QUICK_COMPILE := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 QUICK_NOTEBOOKS := $(wildcard notebooks/0[0127]_*.ipynb notebooks/10_*.ipynb)
 
 .PHONY: demo lab test test-slow lint
@@ -21,7 +23,7 @@ lab: $(READY)
 	$(ENV)/bin/jupyter lab
 
 test: $(READY)
-	$(PYTEST) --dist worksteal
+	$(QUICK_COMPILE) $(PYTEST) --dist worksteal
 	$(NBVAL) $(QUICK_NOTEBOOKS)
 
 # Also needs `chromium` on the PATH, and downloads SmolLM2-135M.
