@@ -99,6 +99,16 @@ def test_gradient_vmap_and_host_arrays(explicit):
         plan.apply(jax.device_put(values, NamedSharding(mesh, P("y"))))
 
 
+@pytest.mark.parametrize("explicit", [True, False])
+def test_a_plan_runs_on_the_mesh_of_the_array(explicit):
+    plan = wb.plan_reshard((8, 8), P("x", "y"), P("y", "x"), wb.make_mesh("x=2,y=4", explicit=not explicit))
+    mesh, values = wb.make_mesh("x=2,y=4", explicit=explicit), np.arange(64, dtype="float32").reshape(8, 8)
+    x = jax.device_put(values, NamedSharding(mesh, P("x", "y")))
+    for moved in (plan.apply(x), jax.jit(plan.apply)(x)):
+        np.testing.assert_array_equal(moved, values)
+        assert moved.sharding == NamedSharding(mesh, P("y", "x"))
+
+
 def test_a_scalar_needs_no_steps():
     assert check((), P(), P(), wb.make_mesh("x=2")).steps == ()
 

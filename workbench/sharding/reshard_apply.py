@@ -98,7 +98,7 @@ def apply(plan: ReshardPlan, x: Array) -> Array:
     sharding = jax.typeof(x).sharding if traced else getattr(x, "sharding", None)
     placed = isinstance(sharding, NamedSharding) and dict(sharding.mesh.shape) == source.mesh
     mesh = (
-        plan.mesh if isinstance(plan.mesh, Mesh) else sharding.mesh if sharding and placed else make_mesh(source.mesh)
+        sharding.mesh if sharding and placed else plan.mesh if isinstance(plan.mesh, Mesh) else make_mesh(source.mesh)
     )
     if not traced and not placed:
         x = jax.device_put(x, NamedSharding(mesh, source.spec))
