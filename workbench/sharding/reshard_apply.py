@@ -97,9 +97,10 @@ def apply(plan: ReshardPlan, x: Array) -> Array:
     traced = isinstance(x, jax.core.Tracer)
     sharding = jax.typeof(x).sharding if traced else getattr(x, "sharding", None)
     placed = isinstance(sharding, NamedSharding) and dict(sharding.mesh.shape) == source.mesh
-    mesh = (
-        sharding.mesh if sharding and placed else plan.mesh if isinstance(plan.mesh, Mesh) else make_mesh(source.mesh)
-    )
+    if sharding and placed:
+        mesh = sharding.mesh
+    else:
+        mesh = plan.mesh if isinstance(plan.mesh, Mesh) else make_mesh(source.mesh)
     if not traced and not placed:
         x = jax.device_put(x, NamedSharding(mesh, source.spec))
     elif sharding and (not traced or mesh.are_all_axes_explicit):
