@@ -8,4 +8,4 @@ data:
 optimizer: {name: muon, learning_rate: 1.8e-2, adam_scale: 3, warmup_steps: 10, final_fraction: 0.02}
 train: {steps: 244, batch_size: 16, eval_every: 244, eval_tokens: null}
 checkpoint: {every: 244}
-placement: {mesh: data=-1, devices: 2}
+placement: {mesh: data=-1, devices: 2, spare_devices: false}

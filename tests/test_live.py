@@ -48,6 +48,19 @@ def test_pause_resize_resume_and_stop(live):
     assert 0 < run.goodput().fraction < 1 and run.goodput().steps_redone == 0
 
 
+def test_a_run_without_spare_devices_grows_in_a_new_process(live):
+    run = live(placement__spare_devices=False)
+    cli("resume", run.directory, "--devices=2", "--until=2")
+    assert run.status.capacity == 2
+    run.start(devices=1)
+    assert run.wait(4).capacity == 1
+    run.resize(devices=4)
+    assert run.wait(run.status.step + 2).capacity == 4
+    run.stop()
+    assert list(run.metrics().devices.drop_duplicates()) == [2, 1, 4]
+    assert_same_losses(run, long_reference(), steps=60)
+
+
 def test_a_run_outlives_its_starter_and_is_steered_without_jax(live):
     run = live(elastic__idle_seconds=0.5)
     code = (

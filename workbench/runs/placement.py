@@ -30,6 +30,14 @@ def whole_number(name: str, value: Any, least: int = 1) -> int | None:
     return None if value is None else int(value)
 
 
+def virtual_devices(config: Config, used: int | None) -> int:
+    """Returns how many CPU devices a lone process starts. Spare ones let the run grow in memory.
+
+    XLA runs at least one thread per device, so spares slow every step where they outnumber the cores.
+    """
+    return max(used or 0, DEFAULT_VIRTUAL_DEVICES if config.placement.spare_devices or not used else 0)
+
+
 def settle(config: Config, last: Status, devices: Any, mesh: Any, processes: Any = 1) -> Placement:
     """Fills in what was not asked for: from the last placement if nothing was, and otherwise from the config."""
     devices = whole_number("devices", len(devices) if isinstance(devices, list | tuple) else devices)

@@ -16,7 +16,7 @@ from workbench.errors import RunFailed, WorkbenchError
 from workbench.runs.directory import RunDirectory
 from workbench.runs.group import Group
 from workbench.runs.loop import Loop, reporting_failure
-from workbench.runs.placement import DEFAULT_VIRTUAL_DEVICES, settle
+from workbench.runs.placement import settle, virtual_devices
 from workbench.sharding.mesh import make_mesh
 from workbench.sharding.sizes import refit_sizes
 
@@ -35,7 +35,7 @@ def local_mesh(run: RunDirectory, devices: Any, mesh: Any) -> Mesh:
         return mesh
     placement = settle(run.config, run.status(), devices, mesh)
     if jax.config.jax_num_cpu_devices < 0 and "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
-        runtime.request_virtual_devices(max(placement.devices or 0, DEFAULT_VIRTUAL_DEVICES))
+        runtime.request_virtual_devices(virtual_devices(run.config, placement.devices))
     if devices is None and mesh is None and (placement.devices or 0) > jax.device_count():
         return make_mesh(refit_sizes(placement.mesh, jax.device_count()), explicit=False)
     return make_mesh(
@@ -112,8 +112,7 @@ def work(
             raise WorkbenchError(f"Another process is already training in {run.path}. Stop it, or fork the run.")
         group.enrol(os.environ.get("MASTER_PORT", ""), [per_process, sizes, until], wait=elastic)
         stack.enter_context(reporting_failure(group, final=group.leader and not supervised, retried=elastic))
-        alone = max(per_process or 0, DEFAULT_VIRTUAL_DEVICES)  # spare devices let a lone worker grow in memory
-        runtime.request_virtual_devices(per_process or 1 if size > 1 else alone)
+        runtime.request_virtual_devices(per_process or 1 if size > 1 else virtual_devices(config, per_process))
         members = group.meet("start")
         if size > 1 and not detect:
             _connect(group, members, per_process)

@@ -62,6 +62,7 @@ class CheckpointConfig(Section):
 class PlacementConfig(Section):
     mesh: str = "fsdp=-1"
     devices: PositiveInt | None = None
+    spare_devices: bool = True
     rules: tuple[tuple[str, tuple[str, ...]], ...] = DEFAULT_RULES
 
     @field_validator("mesh", mode="before")
