@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import json
 import os
 import shutil
@@ -207,3 +208,5 @@ def main() -> None:
         app(prog_name="workbench")
     except (WorkbenchError, OSError) as error:
         sys.exit(f"Error: {error}")
+    finally:
+        gc.freeze()  # or else the interpreter's exit walks all of JAX's objects, several times

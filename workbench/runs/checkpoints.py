@@ -14,8 +14,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import jax
 from orbax.checkpoint import v1 as ocp
 
+from workbench import runtime
 from workbench.errors import RunFailed, WorkbenchError
 from workbench.runs.directory import RunDirectory
 from workbench.runs.foreign import check_matches
@@ -118,8 +120,13 @@ class Saver:
         """Returns once the state has been copied off the devices."""
         self.wait()
         staged = self._run.path / "staging" / str(step)
+        context = ocp.Context()
+        if runtime.is_virtual() and jax.process_count() == 1:
+            # Sharing a write among replicas compiles a slice per shape, and these replicas share one memory.
+            context.array.saving.use_replica_parallel = False
         try:
-            response = ocp.save_async(staged, to_stored(state))
+            with context:
+                response = ocp.save_async(staged, to_stored(state))
         except Exception as error:
             raise self._failure(step, error) from error
         self._pending = self._thread.submit(self._finish, response, staged, step, metrics)
