@@ -35,7 +35,8 @@ def virtual_devices(config: Config, used: int | None) -> int:
 
     XLA runs at least one thread per device, so spares slow every step where they outnumber the cores.
     """
-    return max(used or 0, DEFAULT_VIRTUAL_DEVICES if config.placement.spare_devices or not used else 0)
+    used = used or DEFAULT_VIRTUAL_DEVICES
+    return max(used, DEFAULT_VIRTUAL_DEVICES) if config.placement.spare_devices else used
 
 
 def settle(config: Config, last: Status, devices: Any, mesh: Any, processes: Any = 1) -> Placement:
