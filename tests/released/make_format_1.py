@@ -1,4 +1,4 @@
-"""Makes this folder's files with a release: `PYTHONPATH=CHECKOUT python make.py NUMBER`, for that format's number.
+"""Makes the files of format 1, with a checkout of commit 22b414f: `PYTHONPATH=CHECKOUT python make_format_1.py`.
 
 They pin what later releases must keep: paused runs with the losses and text that they went on to, and the public names.
 """
@@ -6,7 +6,6 @@ They pin what later releases must keep: paused runs with the losses and text tha
 import json
 import os
 import shutil
-import sys
 import tarfile
 import tempfile
 from pathlib import Path
@@ -34,19 +33,17 @@ def make(name: str, overrides: dict, folder: Path) -> dict:
     return {"loss": list(later.metrics().loss), "text": later.sample("def ", tokens=12, temperature=0.5, step=4)}
 
 
-def main(number: str) -> None:
+def main() -> None:
     from workbench.data import corpus
 
     os.chdir(HERE)
     corpus.standard_library = (HERE / "released_model.py").read_text  # a default corpus that is small enough to keep
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(f"format-{number}.tar.xz", "w:xz") as archive:
+    with tempfile.TemporaryDirectory() as folder, tarfile.open("format-1.tar.xz", "w:xz") as archive:
         results = {name: make(name, overrides, Path(folder)) for name, overrides in RUNS.items()}
         for name in RUNS:
             archive.add(Path(folder) / name, name)
-    Path(f"format-{number}.json").write_text(
-        json.dumps({"runs": results, "surface": public_surface()}, indent=1) + "\n"
-    )
+    Path("format-1.json").write_text(json.dumps({"runs": results, "surface": public_surface()}, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()
