@@ -198,7 +198,9 @@ def test_every_file_is_verified_by_exactly_one_process(paused):
 
 
 def test_a_shard_that_the_first_host_did_not_see_fails_the_save():
-    reports = [{"files": {}, "chunks written": 4, "chunks indexed": indexed} for indexed in (4, 0)]
+    reports = [
+        {"files": {}, "chunks written": 4, "chunks indexed": indexed, "arrays not indexed": []} for indexed in (4, 0)
+    ]
     with pytest.raises(wb.RunFailed, match="only 4 of the 8"):
         shares.join_shares(reports)
 

@@ -6,6 +6,7 @@ import math
 import numbers
 import os
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -89,6 +90,11 @@ def check_path(name: str, value: Any) -> None:
     """Refuses what cannot name a file."""
     if not isinstance(value, str | os.PathLike) or value == "":
         raise wrong_type(name, "a path", value)
+
+
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """Expands a leading `~` as a shell does: a name such as `~draft`, which is no user's, stays as it is."""
+    return Path(os.path.expanduser(path))
 
 
 def check_shape(name: str, value: Any, least: int = 0) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import io
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ from typing import Annotated, Any
 import typer
 
 from workbench import settings
+from workbench.arguments import expand_home
 from workbench.errors import WorkbenchError
 from workbench.runs import fetching, steering
 from workbench.runs.directory import ACTIVE, RunDirectory, Status
@@ -46,6 +48,11 @@ _DATA_KEYS = ("data.path", "data.validation_path", "data.sha256", "data.field", 
 _TEXT_KEYS = (*_DATA_KEYS, "model.pretrained", "model.revision", *HOOK_KEYS)  # YAML would cut these at a `#`
 
 
+def _is_list(text: str) -> bool:
+    """Tells `[a.txt, b.txt]` from a path that starts with a bracket."""
+    return text.startswith("[") and text.rstrip().endswith("]") and not os.path.exists(text)
+
+
 def _parse_overrides(overrides: list[str] | None) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for override in overrides or []:
@@ -54,7 +61,7 @@ def _parse_overrides(overrides: list[str] | None) -> dict[str, Any]:
             raise WorkbenchError("A URL is not an override. Write KEY=URL, such as checkpoint.remote=s3://bucket/run.")
         if not equals:
             raise WorkbenchError(f"{override!r} is not an override. Write KEY=VALUE, such as train.steps=40.")
-        is_text = key == "checkpoint.remote" or key in _TEXT_KEYS and not text.startswith("[")
+        is_text = key == "checkpoint.remote" or key in _TEXT_KEYS and not _is_list(text)
         as_typed = is_text and text not in ("", "null")
         values[key] = text if as_typed else settings.parse_yaml(text, key if "://" in text else override)
     return values
@@ -250,7 +257,7 @@ def doctor(
     from workbench.doctor.examine import examine
 
     findings = {}
-    for name, finding in examine(directory.expanduser()):
+    for name, finding in examine(expand_home(directory)):
         findings[name] = finding
         if not as_json:
             print(finding.describe(name), flush=True)
@@ -268,7 +275,7 @@ def init(directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where to
         for file in sorted(
             file for pattern in ("*.ipynb", "*.py", "*.yaml", "workloads/*") for file in source.glob(pattern)
         ):
-            target = directory.expanduser() / folder / file.relative_to(source)
+            target = expand_home(directory) / folder / file.relative_to(source)
             print(f"{'kept' if target.exists() else 'wrote'} {target}")
             if not target.exists():
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -276,6 +283,8 @@ def init(directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where to
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path need not be valid text
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(prog_name="workbench")

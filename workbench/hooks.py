@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from workbench import settings
+from workbench.arguments import expand_home
 from workbench.errors import WorkbenchError
 
 _imported: dict[str, dict[str, str]] = {}  # the checksum of each module when it was last run
@@ -60,7 +61,7 @@ def source_file(reference: str) -> Path | None:
     if not source.endswith(".py"):
         file = getattr(sys.modules.get(source), "__file__", None)
         return Path(file) if file else None
-    own = Path(source).expanduser()
+    own = expand_home(source)
     example = settings.bundled("notebooks") / source
     return (example if example.is_file() and not own.exists() else own).resolve()
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 import pydantic
 import yaml
 
+from workbench.arguments import expand_home
 from workbench.errors import WorkbenchError, suggest
 
 MAX_BYTES = 256 * 1024
@@ -74,7 +75,7 @@ def locate(source: str | os.PathLike[str], folder: Path) -> Path:
     names = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
     if isinstance(source, str) and source in names:
         return names[source]
-    path = Path(source).expanduser()
+    path = expand_home(source)
     if not path.is_file():
         raise WorkbenchError(f"{source} is neither a file nor a bundled config. {suggest(source, names)}")
     return path

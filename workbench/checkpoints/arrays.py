@@ -1,7 +1,10 @@
 """Writing a tree of arrays to a store and reading it back, with Orbax."""
 
 import concurrent.futures
+import contextlib
+import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -9,6 +12,7 @@ from orbax.checkpoint import v1 as ocp
 
 from workbench.checkpoints import shares
 from workbench.checkpoints.external import check_matches
+from workbench.checkpoints.orbax_paths import plain_path, readable
 from workbench.checkpoints.peers import Peers
 from workbench.checkpoints.store import CheckpointStore
 from workbench.cluster import FOREVER_SECONDS
@@ -19,8 +23,14 @@ Publish = Callable[[dict[str, Any], list[str]], None]  # takes the files' checks
 
 def load(store: CheckpointStore, step: int, target: dict[str, Any]) -> dict[str, Any]:
     """Loads a step that has been verified, with the shapes and shardings of `target`."""
-    check_matches(ocp.metadata(store.folder(step)).metadata, target)
-    return ocp.load(store.folder(step), target)
+    if not any("ocdbt" in name for name in store.read_manifest(step)["files"]):
+        raise RunFailed(
+            f"{store.folder(step)} holds no arrays. If an earlier release saved it under a path with a backslash, they "
+            "are under the same path with a slash in its place. Open the run once at its first path to bring them back."
+        )
+    with readable(store.folder(step)) as folder:
+        check_matches(ocp.metadata(folder).metadata, target)
+        return ocp.load(folder, target)
 
 
 def _lift_orbax_barrier_limit() -> None:
@@ -39,6 +49,7 @@ class Saver:
         self._store = store
         self._peers = peers
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
+        self._links = contextlib.ExitStack()
         self._pending: concurrent.futures.Future[None] | None = None
         if peers.size > 1:
             _lift_orbax_barrier_limit()
@@ -53,19 +64,29 @@ class Saver:
             # Sharing a write among replicas compiles a slice per shape, and these replicas share one memory.
             context.array.saving.use_replica_parallel = False
         try:
+            staged = self._plain_staged(step)
             with context:
-                response = ocp.save_async(self._store.staged(step), tree)
+                response = ocp.save_async(staged, tree)
         except Exception as error:
             raise self._failure(step, error) from error
-        self._pending = self._thread.submit(self._finish, response, step, publish)
+        arrays = [jax.tree_util.keystr(at, simple=True, separator=".") for at, _ in jax.tree.leaves_with_path(tree)]
+        seal = functools.partial(shares.seal_share, staged, self._store.algorithm, arrays)
+        self._pending = self._thread.submit(self._finish, response, step, seal, publish)
 
-    def _finish(self, response: Any, step: int, publish: Publish) -> None:
+    def _plain_staged(self, step: int) -> Path:
+        """Returns where Orbax writes `step`. Any link on the way lasts until the next save."""
+        self._links.close()
+        staged = self._store.staged(step)
+        staged.parent.mkdir(exist_ok=True)
+        return self._links.enter_context(plain_path(staged.parent)) / staged.name
+
+    def _finish(self, response: Any, step: int, seal: Callable[[], Any], publish: Publish) -> None:
         def conclude(reports: list[dict[str, Any]]) -> None:
             publish(shares.join_shares(reports), sorted({report["host"] for report in reports}))
 
         try:
             response.result()
-            self._peers.decide(lambda: shares.seal_share(self._store.staged(step), self._store.algorithm), conclude)
+            self._peers.decide(seal, conclude)
         except Exception as error:
             raise self._failure(step, error) from error
 
@@ -77,9 +98,8 @@ class Saver:
         from_tensorstore = "OS error" in str(error) or "os_error_code" in str(error)
         kind = RunFailed if from_python or from_tensorstore else RuntimeError
         cause = str(error).split(" [source locations")[0]
-        return kind(
-            f"Saving step {step} failed, and earlier checkpoints are intact. Is the disk full or read-only? {cause}"
-        )
+        hint = " Is the disk full or read-only?" if from_tensorstore or "[Errno" in cause else ""
+        return kind(f"Saving step {step} failed, and earlier checkpoints are intact.{hint} {cause}")
 
     def check(self) -> None:
         """Raises the error of a save that has failed."""
@@ -93,3 +113,4 @@ class Saver:
 
     def close(self) -> None:
         self._thread.shutdown()
+        self._links.close()

@@ -1,5 +1,6 @@
 """Looking into any Orbax checkpoint, and restoring it onto the present mesh."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
@@ -14,10 +15,11 @@ from flax.core.meta import Partitioned
 from jax.sharding import Mesh, NamedSharding
 
 from workbench import runtime
-from workbench.arguments import check_path, is_array, wrong_type
+from workbench.arguments import check_path, expand_home, is_array, wrong_type
 from workbench.checkpoints import orbax_leaves
 from workbench.checkpoints.orbax_folders import find_items, is_tree
 from workbench.checkpoints.orbax_leaves import Keys, SavedLeaf, keys_of, reading
+from workbench.checkpoints.orbax_paths import readable
 from workbench.checkpoints.targets import describe_array, is_key, pair, refuse_if_any, unboxed
 from workbench.errors import WorkbenchError, suggest
 from workbench.sharding.layout import Annotations, ArrayLayout, TreeLayout, declared_names
@@ -40,12 +42,13 @@ class _Checkpoint:
         return self.items[self.root[0]] if self.root else self.items
 
 
-def _open(path: str | os.PathLike[str]) -> _Checkpoint:
+def _open(path: str | os.PathLike[str], links: contextlib.ExitStack) -> _Checkpoint:
+    """The checkpoint's arrays can be read until `links` closes."""
     check_path("path", path)
     with reading(Path(path)):
-        folder = Path(path).expanduser().resolve()
+        folder = expand_home(path).resolve()
         folders = find_items(folder)
-        items = {name: orbax_leaves.describe(item) for name, item in folders.items()}
+        items = {name: orbax_leaves.describe(links.enter_context(readable(item))) for name, item in folders.items()}
     if "" in items:
         return _Checkpoint(folder, items[""], ())
     trees = tuple(name for name, item in folders.items() if is_tree(item))
@@ -75,7 +78,8 @@ def inspect_checkpoint(path: str | os.PathLike[str]) -> TreeLayout:
     Returns:
       A layout, with `leaves` and `table()`.
     """
-    leaves = _by_keys(_open(path).tree)
+    with contextlib.ExitStack() as links:
+        leaves = _by_keys(_open(path, links).tree)
     layouts = [_saved_layout("/".join(keys), leaf) for keys, leaf in leaves.items() if leaf.data is not None]
     if not layouts:
         raise WorkbenchError(f"{path} holds no array. wb.restore_checkpoint returns what it does hold.")
@@ -212,9 +216,13 @@ def restore_checkpoint(
     runtime.check_runnable(present)
     rules = read_rules(() if rules is None else rules)
     check_names(rules, present.shape)
-    checkpoint = _open(path)
+    with contextlib.ExitStack() as links:
+        return _restore(_open(path, links), present, target, logical, rules)
+
+
+def _restore(checkpoint: _Checkpoint, mesh: Mesh, target: Any, logical: Any, rules: Rules) -> Any:
     saved = _by_keys(checkpoint.items)
-    placement = _Placement(present, Annotations(_read_logical(logical, saved), rules))
+    placement = _Placement(mesh, Annotations(_read_logical(logical, saved), rules))
     if target is None:
         leaves = jax.tree.leaves(checkpoint.tree)
         wanted = declared = [None] * len(leaves)

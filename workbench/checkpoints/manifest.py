@@ -47,8 +47,10 @@ def _seal(content: dict[str, Any]) -> bytes:
 
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
-    (folder / MANIFEST).write_bytes(_seal(content))
-    flush(folder / MANIFEST)
+    draft = folder / f".{MANIFEST}.{os.getpid()}"
+    draft.write_bytes(_seal(content))
+    flush(draft)
+    draft.replace(folder / MANIFEST)
     flush(folder)
 
 

@@ -17,7 +17,6 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-import tensorstore
 from etils import epath
 from jax.sharding import NamedSharding
 from orbax.checkpoint import type_handlers
@@ -25,6 +24,7 @@ from orbax.checkpoint._src import asyncio_utils
 from orbax.checkpoint._src.metadata.tree import InternalTreeMetadata, ValueMetadataEntry
 from orbax.checkpoint._src.serialization.tensorstore_utils import get_ts_context
 
+from workbench.checkpoints import index
 from workbench.checkpoints.orbax_folders import is_tree, json_file
 from workbench.errors import WorkbenchError
 
@@ -95,12 +95,8 @@ def _inline(value: Any) -> SavedLeaf:
 
 def _array_headers(folder: Path, is_ocdbt: bool) -> list[str]:
     """Returns `<name>/.zarray` or `<name>/zarr.json` for each stored array."""
-    if is_ocdbt:
-        store = tensorstore.KvStore.open({"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}})
-        files = [key.decode() for key in store.result().list().result()]
-    else:
-        files = [file.relative_to(folder).as_posix() for file in folder.glob("*/*")]
-    return [file for file in files if file.endswith(("/.zarray", "/zarr.json"))]
+    files = index.keys(folder) if is_ocdbt else [file.relative_to(folder).as_posix() for file in folder.glob("*/*")]
+    return list(filter(index.is_header, files))
 
 
 def _structure_from_names(names: Sequence[str]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Files under a URL, through fsspec. No text of a client's error leaves this module, since it may hold credentials."""
 
 import contextlib
+import errno
 import os
 import posixpath
 import uuid
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from workbench.checkpoints.manifest import flush
+from workbench.checkpoints.remote_url import LOCAL
 from workbench.errors import WorkbenchError
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
@@ -55,7 +57,10 @@ class RemoteFiles:
         import fsspec
 
         self.url = url
-        self._is_local = url.startswith("file://")
+        self._is_local = url.startswith(LOCAL)
+        if self._is_local:  # fsspec would read `::` in the path as a chain of URLs
+            self._system, self._root = fsspec.filesystem("file"), url.removeprefix(LOCAL)
+            return
         with self._asking("open"):
             self._system, self._root = fsspec.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
 
@@ -115,9 +120,18 @@ class RemoteFiles:
         return True
 
     def remove(self, name: str) -> None:
-        """Removes a file, or a folder with all in it."""
+        """Removes a file, or a folder of files, and checks that it has gone.
+
+        fsspec's `rm` would read the path as a glob pattern, and s3fs's does not raise when a store refuses.
+        """
+        path = self._path(name)
         with contextlib.suppress(Absent), self._asking("delete from"):
-            self._system.rm(self._path(name), recursive=True)
+            for file in self._system.find(path):
+                self._system.rm_file(file)
+            if not self._system.async_impl and self._system.isdir(path):  # an object store has no folders
+                self._system.rmdir(path)
+            if self._system.find(path):
+                raise PermissionError(errno.EPERM, "the files are still there")
 
 
 def _create_on_disk(path: Path, content: bytes) -> None:

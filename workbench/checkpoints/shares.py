@@ -3,15 +3,18 @@
 import re
 import socket
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import jax
-import tensorstore
 
-from workbench.checkpoints import manifest
+from workbench.checkpoints import index, manifest
 from workbench.checkpoints.store import VISIBLE_WITHIN_SECONDS, wait_until_visible
 from workbench.errors import RunFailed
+from workbench.units import format_count
+
+_CHUNK = re.compile(r"/c(/\d+)*$")  # how Zarr 3 ends the key of a chunk
 
 
 def _writer(name: str) -> int:
@@ -26,39 +29,48 @@ def _own_files(staged: Path, process: int) -> list[Path]:
     return sorted(path for path in found if _writer(path.relative_to(staged).as_posix()) == process and path.is_file())
 
 
-def _count_chunks(index: Path) -> int:
-    store = tensorstore.KvStore.open({"driver": "ocdbt", "base": {"driver": "file", "path": f"{index}/"}}).result()
-    return sum(not key.endswith((b".zarray", b"zarr.json")) for key in store.list().result())
+def _count_chunks(keys: list[str]) -> int:
+    return sum(not index.is_header(key) for key in keys)
 
 
-def seal_share(staged: Path, algorithm: str) -> dict[str, Any]:
-    """Flushes and hashes this process's files, and returns its report for `join_shares`."""
+def _unlisted(arrays: Collection[str], keys: list[str]) -> list[str]:
+    """Returns the arrays that lack a header or a chunk."""
+    with_header = {key.rpartition("/")[0] for key in keys if index.is_header(key)}
+    with_chunk = {_CHUNK.sub("", key) for key in keys if not index.is_header(key)}
+    return sorted(set(arrays) - (with_header & with_chunk))
+
+
+def seal_share(staged: Path, algorithm: str, arrays: Collection[str]) -> dict[str, Any]:
+    """Flushes and hashes this process's files, and returns its report for `join_shares`.
+
+    The first process also reads the index back, and looks there for each of the `arrays`.
+    """
     process = jax.process_index()
     wait_until_visible([staged / "state"], time.time() + VISIBLE_WITHIN_SECONDS)  # the first process renamed it
     if not (staged / "state").is_dir():
         raise RunFailed(f"{socket.gethostname()} does not see {staged}. All hosts must share the run directory.")
-    report = {
+    indexed = index.keys(staged / "state") if process == 0 else []
+    return {
         "host": socket.gethostname(),
         "files": manifest.flush_and_hash(staged, _own_files(staged, process), algorithm),
-        "chunks written": 0,
-        "chunks indexed": 0,
+        "chunks written": _count_chunks(index.keys(staged / "state" / f"ocdbt.process_{process}")),
+        "chunks indexed": _count_chunks(indexed),
+        "arrays not indexed": _unlisted(arrays, indexed) if process == 0 else [],
     }
-    if jax.process_count() > 1:
-        report["chunks written"] = _count_chunks(staged / "state" / f"ocdbt.process_{process}")
-        report["chunks indexed"] = _count_chunks(staged / "state") if process == 0 else 0
-    return report
 
 
 def join_shares(reports: list[dict[str, Any]]) -> dict[str, Any]:
-    """Returns the checksum and size of every process's files.
+    """Returns the checksum and size of every process's files, if the index lists all that they wrote.
 
     Orbax's first process indexes the shards that it sees, so one that it could not see yet would be left out.
     """
     written = sum(report["chunks written"] for report in reports)
     indexed = sum(report["chunks indexed"] for report in reports)
     if indexed < written:
+        advice = " On NFS, mount the run directory with lookupcache=positive,acdirmin=0,acdirmax=0."
         raise RunFailed(
-            f"The first host saw only {indexed} of the {written} shards that were written. "
-            "On NFS, mount the run directory with lookupcache=positive,acdirmin=0,acdirmax=0."
+            f"Its index lists only {indexed} of the {written} shards that were written.{advice * (len(reports) > 1)}"
         )
+    if unlisted := reports[0]["arrays not indexed"]:
+        raise RunFailed(f"Its index does not list {format_count(len(unlisted), 'array')}, such as {unlisted[0]}.")
     return {name: entry for report in reports for name, entry in report["files"].items()}

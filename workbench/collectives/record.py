@@ -5,12 +5,11 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from workbench.arguments import check_choice, check_number, check_path, is_whole
+from workbench.arguments import check_choice, check_number, check_path, expand_home, is_whole
 from workbench.collectives.hardware import Hardware, find_hardware, received_fraction
 from workbench.errors import WorkbenchError
 from workbench.units import format_bytes, format_count, format_seconds
@@ -82,7 +81,7 @@ class AllReduceRecord:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the record as JSON."""
         check_path("path", path)
-        file = Path(path).expanduser()
+        file = expand_home(path)
         if file.is_dir() or any(parent.is_file() for parent in file.parents):
             raise WorkbenchError(f"{path} is a folder, or lies under a file. Name the JSON file to write.")
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -94,7 +93,7 @@ class AllReduceRecord:
         if not isinstance(path, str | os.PathLike) or path == "":
             raise _not_a_record(f"{path!r:.80}", "it is not a path")
         try:
-            parts = json.loads(Path(path).expanduser().read_bytes())
+            parts = json.loads(expand_home(path).read_bytes())
         except OSError as error:
             raise _not_a_record(path, f"it cannot be read ({error.strerror})") from None
         except (ValueError, RecursionError) as error:

@@ -19,6 +19,7 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
+from workbench.arguments import expand_home
 from workbench.data import corpus, files, tokenizing
 from workbench.data.corpus import Corpus
 from workbench.data.documents import Source
@@ -37,7 +38,7 @@ def location() -> Path:
     import pooch
 
     folder = os.environ.get("WORKBENCH_CACHE") or pooch.os_cache("shard-workbench")
-    return Path(folder).expanduser().resolve() / "tokens"
+    return expand_home(folder).resolve() / "tokens"
 
 
 def _key(*parts: Any) -> str:

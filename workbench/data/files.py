@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
+from workbench.arguments import expand_home
 from workbench.data import documents
 from workbench.data.documents import Kind, Source
 from workbench.errors import WorkbenchError
@@ -35,7 +36,7 @@ _METADATA = re.compile(r"(.*[._-])?(infos?|meta(data)?|state|stats|config|index|
 
 def absolute(name: str) -> str:
     """Resolves a path, but for a link whose name says what it holds, as those in Hugging Face's cache do."""
-    path = Path(name).expanduser()
+    path = expand_home(name)
     target = path.resolve()
     keeps_name = path.is_symlink() and _kind(path) not in ("text", _kind(target))
     return str(path.parent.resolve() / path.name if keeps_name else target)

@@ -12,7 +12,9 @@ from typing import IO, Any
 
 import pydantic
 
+from workbench.arguments import expand_home
 from workbench.checkpoints.store import CheckpointStore
+from workbench.checkpoints.strays import gather_strays
 from workbench.errors import RunFailed, WorkbenchError
 from workbench.runs import stored_config
 from workbench.runs.commands import Command
@@ -119,12 +121,13 @@ def local_path(directory: str | os.PathLike[str]) -> Path:
     """Returns the absolute path of a folder that the user named."""
     if not isinstance(directory, str | os.PathLike) or "\0" in str(directory) or not str(directory):
         raise WorkbenchError(f"A directory must be a path, not {directory!r:.60}.")
-    if scheme := re.match(r"([A-Za-z][\w+.-]+):(/|:\w)", str(directory)):  # a Path has made one slash of two
+    scheme = re.match(r"([A-Za-z][\w+.-]+)(::\w+)*:/", str(directory))  # a Path has made one slash of two
+    if scheme and not os.path.isdir(scheme[0]):
         raise WorkbenchError(
             f"A run trains in a local folder, not at a {scheme[1]}:// URL. Name a folder, and mirror it to the URL "
             "with checkpoint.remote. `workbench fetch URL DIR` brings a mirrored run back."
         )
-    return Path(directory).expanduser().resolve()
+    return expand_home(directory).resolve()
 
 
 class RunDirectory:
@@ -143,6 +146,7 @@ class RunDirectory:
             self.config = pinned
         algorithm = "sha256" if self.record["format"] == 1 else "xxh3_128"
         self.store = CheckpointStore(self.path, self.record["id"], algorithm)
+        gather_strays(self.store)
         self.metrics = Log(self.path / "metrics.jsonl", {"step": int})
         self.events = Log(self.path / "events.jsonl", {"step": int, "event": str, "time": float | int})
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 
+from workbench.checkpoints.orbax_paths import readable
 from workbench.errors import WorkbenchError
 from workbench.model.blueprint import Blueprint
 from workbench.model.huggingface import export as writing
@@ -41,7 +42,8 @@ def _read_parameter(checkpoint: Path, shapes: Any, name: str) -> np.ndarray:
 def _write_weights(run: RunDirectory, folder: Path, step: int | None) -> None:
     shapes = Blueprint(run.config.model).params
     if step is not None:
-        writing.write_weights(folder, shapes, functools.partial(_read_parameter, run.store.folder(step), shapes))
+        with readable(run.store.folder(step)) as checkpoint:
+            writing.write_weights(folder, shapes, functools.partial(_read_parameter, checkpoint, shapes))
         return
     params = restore(run, 0, resolve_placement(run.config, run.status(), None, None)).params
     writing.write_weights(folder, shapes, lambda name: np.asarray(_leaf(params, name).copy()))  # which caches

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from workbench.arguments import expand_home
 from workbench.errors import WorkbenchError
 from workbench.model.huggingface import finding
 from workbench.model.huggingface.config import KEYS, read_config
@@ -34,7 +35,7 @@ def pin(config: Config, run: RunDirectory | None = None) -> Config:
             raise WorkbenchError("model.revision is that of a pretrained model, but model.pretrained is not set.")
         return config
     if finding.is_local(name):
-        name = str(Path(name).expanduser().resolve())
+        name = str(expand_home(name).resolve())
         config = config.override({"model.pretrained": name})
     if run is None or run.config.model.pretrained != name:
         return _inspected(config, name)

@@ -1,5 +1,6 @@
 """A model's safetensors files: which of them count, and what their headers say."""
 
+import glob
 import math
 import warnings
 from pathlib import Path
@@ -95,7 +96,7 @@ class WeightFiles:
         for path in paths:
             file = _open(path)
             for written in file.keys():  # noqa: SIM118, since it is no dict
-                is_stale = written in weight_map and not path.match(weight_map[written])
+                is_stale = written in weight_map and not path.match(glob.escape(weight_map[written]))
                 if is_stale or written.endswith("inv_freq"):
                     continue
                 key = f"model.{written}" if written.startswith(("embed_tokens.", "layers.", "norm.")) else written

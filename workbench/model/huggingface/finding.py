@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from workbench.arguments import expand_home
 from workbench.errors import WorkbenchError
 
 DESCRIPTION = (  # all but the weights
@@ -46,7 +47,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def is_local(name: str) -> bool:
-    return Path(name).expanduser().is_dir()
+    return expand_home(name).is_dir()
 
 
 def find(name: str, revision: str | None, patterns: Sequence[str], enough: Sequence[str] = ()) -> Path:
@@ -56,7 +57,7 @@ def find(name: str, revision: str | None, patterns: Sequence[str], enough: Seque
     """
     need_extra()
     if is_local(name):
-        return Path(name).expanduser()
+        return expand_home(name)
     from huggingface_hub import snapshot_download
 
     with contextlib.suppress(OSError, ValueError):
