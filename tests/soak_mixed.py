@@ -2,62 +2,35 @@
 
 python tests/soak_mixed.py 1000 [SEED]
 
-Trainers are real processes, forked from one that has imported JAX. The task's arithmetic is exact, so its losses on any
-device count can be computed with NumPy.
+Trainers are real processes, forked from one that has imported JAX. After each fault, every new checkpoint is restored
+and compared with NumPy's state, and after a trainer that ends by itself, so is the mirror's newest.
 """
 
 import collections
 import multiprocessing
 import os
 import random
-import resource
 import shutil
 import signal
 import sys
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import numpy as np
+import soak_task
+import yaml
 from helpers import eventually
+from odd_names import odd_name
+from soak_task import advance, batch
 
 import workbench as wb
+from workbench.checkpoints.mirror import Mirror
+from workbench.runs.fetching import fetch
+from workbench.runs.mirror_state import read_state
 
-SHAPE = (6, 4096)
 KEEP = 4  # given as a flag, over the file's 1
-CONFIG = f"train: {{task: '{Path(__file__).resolve()}:build', steps: 10000000}}\ncheckpoint: {{every: 3, keep: 1}}\n"
-
-
-def batch(step):
-    return np.random.default_rng(step).integers(0, 1000, SHAPE, np.int32)
-
-
-def advance(state, rows):
-    state = (state * 31 + rows) % 65521
-    return state, state.sum()
-
-
-def build(config, mesh):
-    from jax.sharding import NamedSharding, PartitionSpec
-
-    def step(state, rows, key):
-        state, total = advance(state, rows)
-        return state, {"loss": total % 65521}
-
-    return wb.Task(lambda key: batch(0), step, batch, lambda _: NamedSharding(mesh, PartitionSpec("fsdp")))
-
-
-def train(folder, overrides, devices, until, file_limit, errors):
-    warnings.simplefilter("ignore")
-    if file_limit:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
-    try:
-        if overrides is not None:
-            wb.Run.create(folder / "run", wb.load_config(folder / "config.yaml", overrides))
-        wb.Run.open(folder / "run").train(until, devices, progress=False)
-    except wb.WorkbenchError as error:
-        errors.put(str(error))
+CONFIG = {"train": {"task": f"{soak_task.__file__}:build", "steps": 10**7}, "checkpoint": {"every": 3, "keep": 1}}
 
 
 class Soak:
@@ -66,10 +39,13 @@ class Soak:
     def __init__(self, folder, seed):
         self.folder, self.rng = folder, random.Random(seed)
         self.processes = multiprocessing.get_context("forkserver")
-        self.processes.set_forkserver_preload(["workbench.runs.workers.worker", "workbench.runs.run", "helpers"])
+        self.processes.set_forkserver_preload(["workbench.runs.workers.inline", "workbench.runs.run", "helpers"])
         self.errors = self.processes.SimpleQueue()
-        (folder / "config.yaml").write_text(CONFIG)
-        self.run = wb.Run.create(folder / "run", wb.load_config(folder / "config.yaml", {"checkpoint.keep": KEEP}))
+        (folder / "config.yaml").write_text(yaml.safe_dump(CONFIG))
+        self.mirror = folder / f"mirror {odd_name(self.rng)}"
+        flags = {"checkpoint.keep": KEEP, "checkpoint.remote": self.mirror}
+        self.run = wb.Run.create(folder / "run", wb.load_config(folder / "config.yaml", flags))
+        self.state, self.digests, self.losses, self.restored = batch(0), [None], [], set()
         self.store = self.run.files.store
         self.owed, self.protected, self.events_seen = set(), set(), 0
         self.counts = collections.Counter()
@@ -77,10 +53,11 @@ class Soak:
         self.stranger = self.run.fork(folder / "stranger")
         self._check()
 
-    def _start(self, steps=None, overrides=None, file_limit=None):
+    def _start(self, steps=None, **options):
         until = steps and max(self.owed, default=0) + steps
-        arguments = (self.folder, overrides, self.rng.choice([1, 2, 3, 6]), until, file_limit, self.errors)
-        trainer = self.processes.Process(target=train, args=arguments)
+        devices = self.rng.choice([1, 2, 3, 6])
+        arguments = (self.run.directory, self.folder / "config.yaml", devices, until, self.errors)
+        trainer = self.processes.Process(target=soak_task.train, args=arguments, kwargs=options)
         began = time.time()
         trainer.start()
         if steps is None:
@@ -92,6 +69,8 @@ class Soak:
         trainer.join()
         error = None if self.errors.empty() else self.errors.get()
         assert trainer.exitcode == 0 and (refused in str(error) if refused else error is None), error
+        if not refused:
+            self._check_the_mirror()
 
     def _signal(self, number, staged=None, within=0.0):
         trainer = self._start()
@@ -203,6 +182,61 @@ class Soak:
         self.protected.add(step)
         self._leg()
 
+    def _count_events(self, name):
+        return sum(event["event"] == name for event in self.run.files.events.read())
+
+    def hang_in_a_batch(self):
+        before = self._count_events("hung")
+        self._leg(hang_at=max(self.run.checkpoints) + 1)
+        assert self._count_events("hung") > before
+
+    def stop_a_hung_run(self):
+        step = max(self.run.checkpoints) + 2
+        trainer = self._start(hang_at=step)
+        eventually(lambda: self.run.status.step == step - 1)
+        assert self.run.stop().state == "stopped"
+        trainer.join()
+
+    def rename_the_run(self):
+        self.run = wb.Run.open(self.run.directory.rename(self.folder / f"run {odd_name(self.rng)}"))
+        self.store = self.run.files.store
+        self._leg()
+
+    def delete_the_mirror(self):
+        self._leg()
+        shutil.rmtree(self.mirror / self.rng.choice(["", "uploads", "manifests"]))
+        before = self._count_events("mirror")
+        self._leg()
+        assert self._count_events("mirror") > before
+
+    def fill_the_mirror(self):
+        before = self._count_events("mirror")
+        self._leg(store="full")
+        assert self._count_events("mirror") > before and not read_state(self.run.files).problem
+        assert len(os.listdir(self.mirror / "uploads")) == len(Mirror(f"file://{self.mirror}").uploads())
+
+    def refuse_deletions_from_the_mirror(self):
+        self._leg(store="keeps")
+        assert "Cannot delete" in read_state(self.run.files).problem
+
+    def _assert_restores(self, run, step):
+        while len(self.digests) <= step:
+            self.state, total = advance(self.state, batch(len(self.digests)))
+            self.digests.append(hash(self.state.tobytes()))
+            self.losses.append(total % 65521)
+        assert hash(np.asarray(run.restore(step, devices=1)).tobytes()) == self.digests[step], step
+
+    def _check_the_mirror(self):
+        """It has every checkpoint that the run must keep, and its newest restores."""
+        newest = max(self.run.checkpoints)
+        mirrored = {upload.step for upload in Mirror(f"file://{self.mirror}").whole_uploads()}
+        by_hand = {int(marker.parent.name) for marker in self.run.directory.glob("checkpoints/*/KEEP")}
+        assert {newest} | by_hand <= mirrored, (newest, by_hand, mirrored)
+        fetched = wb.Run.open(fetch(str(self.mirror), self.folder / "fetched", newest))
+        self._assert_restores(fetched, newest)
+        shutil.rmtree(fetched.directory)
+        self.counts["(checkpoints fetched and restored)"] += 1
+
     def _check(self):
         """A reported checkpoint is whole, until enough newer ones are. A protected one always is."""
         events = self.run.files.events.read()
@@ -212,6 +246,10 @@ class Soak:
         self.owed = {step for step in self.owed if sum(later > step for later in present) < KEEP}
         assert self.owed and self.owed | self.protected <= set(present), (self.owed, self.protected, present)
         assert not any(map(self.store.find_damage, self.owed))
+        for step in self.owed:
+            if (manifest := (self.store.folder(step) / "manifest.json").read_bytes()) not in self.restored:
+                self._assert_restores(self.run, step)
+                self.restored.add(manifest)
 
     def suffer(self, kind):
         getattr(self, kind)()
@@ -220,15 +258,12 @@ class Soak:
 
     def finish(self):
         self._leg()
-        assert not any(map(self.store.find_damage, self.run.checkpoints))
-        state, losses = batch(0), []
-        for step in range(1, self.run.status.step + 1):
-            state, total = advance(state, batch(step))
-            losses.append(total % 65521)
-        assert list(self.run.metrics().loss) == losses
-        np.testing.assert_array_equal(self.run.restore(devices=1), state)
-        reported = sum(event["event"] == "checkpoint" for event in self.run.files.events.read())
-        return dict(sorted(self.counts.items())) | {"(steps)": len(losses), "(checkpoints reported)": reported}
+        self._check()
+        for step in self.run.checkpoints:
+            self._assert_restores(self.run, step)
+        assert list(self.run.metrics().loss) == self.losses[: self.run.status.step]
+        totals = {"(steps)": self.run.status.step, "(checkpoints restored)": len(self.restored)}
+        return dict(sorted(self.counts.items())) | totals
 
 
 KINDS = [name for name in vars(Soak) if not name.startswith("_") and name not in ("suffer", "finish")]

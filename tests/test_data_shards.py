@@ -1,3 +1,4 @@
+import os
 import resource
 
 import numpy as np
@@ -116,3 +117,18 @@ def test_a_thousand_shards_of_100_gb_need_few_descriptors_and_little_memory(tmp_
     edge = 777 * 5 * 10**7
     assert batches._train.read(edge - 1, 6).tolist() == [0, 777, 777, 777, 777, 0]
     assert process.memory_info().rss - before < 100e6
+
+
+@pytest.mark.parametrize("is_sampled", [False, True])
+def test_a_shard_that_is_rewritten_in_place_stops_the_reading(tmp_path, monkeypatch, is_sampled):
+    monkeypatch.setattr(corpus, "READ_WHOLE", 100 if is_sampled else corpus.READ_WHOLE)
+    shard = write(tmp_path / "a.bin", np.arange(5000, dtype="<u2").tobytes())
+    batches = corpora.open_batches(create(tmp_path / "run", shard, {"model.vocab_size": 5000}).files)
+    rows = batches.train(1, np.arange(8))
+    shard.chmod(0o600) if is_sampled else os.utime(shard, (1, 1))
+    np.testing.assert_array_equal(batches.train(1, np.arange(8)), rows)
+    with shard.open("r+b") as file:
+        file.write(bytes(10))
+    os.utime(shard, (2, 2))
+    with pytest.raises(wb.WorkbenchError, match="a.bin has been written to since it was opened"):
+        batches.train(2, np.arange(8))

@@ -5,9 +5,10 @@ import jax
 import pytest
 from helpers import cli
 from jax._src import hardware_utils
+from stand_in_gpus import gpu_environment
 
 from workbench.collectives.hardware import Hardware
-from workbench.doctor import examine, rates, results
+from workbench.doctor import examine, group, rates, results
 
 
 @pytest.mark.slow
@@ -41,3 +42,21 @@ def test_rates_are_set_beside_the_chips_peak(monkeypatch, measure, peak, status)
     monkeypatch.setattr(rates, "chip_of", lambda _: Hardware("chip", peak, 1e9, 1e9, peak))
     finding = measure(jax.devices()[:2])
     assert finding.status == status and bool(finding.advice) == (status == "warning")
+
+
+@pytest.mark.parametrize(
+    "model, extra",
+    [("NVIDIA H100, 570.124.06, 9.0", 12), ("Tesla V100, 580.65.06, 7.0", 12), ("Tesla T4, 580.65.06, 7.5", 13)],
+)
+def test_the_advice_names_the_cuda_that_the_driver_and_the_chip_can_run(tmp_path, monkeypatch, model, extra):
+    monkeypatch.setenv("PATH", gpu_environment(tmp_path, [0], model=model)["PATH"])
+    monkeypatch.setattr(hardware_utils, "has_visible_nvidia_gpu", lambda: True)
+    assert f"jax[cuda{extra}]" in examine.check_devices(jax.devices("cpu")).advice
+
+
+def test_a_group_whose_other_hosts_never_come_is_a_failed_check(tmp_path, monkeypatch):
+    monkeypatch.setattr(group, "LIMIT_SECONDS", 3)
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    ((name, finding),) = group.examine(tmp_path)
+    assert (name, finding.status) == ("group", "failed") and "every host" in finding.advice and not os.listdir(tmp_path)

@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+import small_tasks
 from helpers import assert_same_losses, eventually, long_reference, processes_of
 from soak import soak
 
@@ -76,3 +77,20 @@ def test_gives_up_after_failures_without_progress(live):
         eventually(lambda: run.status.state != "running")
     with pytest.raises(wb.RunFailed, match="Gave up after 2 failures.*SIGKILL"):
         run.wait()
+
+
+@pytest.mark.parametrize("devices, processes", [(4, 2), (3, 1)])
+def test_a_worker_that_returns_after_a_resize_does_not_shrink_the_run(tmp_path, devices, processes):
+    run = small_tasks.create(tmp_path, steps=10**6, seconds=0.05, settings={"elastic.min_devices": 1})
+    try:
+        run.start(devices=2, processes=2)
+        running_on(run, 2)
+        run.remove_worker()
+        running_on(run, 1)
+        run.resize(devices=devices)
+        run.add_worker()
+        eventually(lambda: run.status.processes == processes)
+        run.wait(run.status.step + 30)
+    finally:
+        run.stop()
+    assert list(run.metrics().devices[lambda d: d.diff() != 0])[-2:] == [1, devices]

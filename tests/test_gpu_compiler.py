@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import needs_gpu_compiler
+from hosts import require
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -216,3 +217,16 @@ def test_llama_steps_match_their_estimates_and_send_no_weight_in_float32(name, s
     parameters = wb.estimate(name, "data=1").memory["parameters"] / 4
     useful = 6 * parameters * config.train.batch_size * config.model.context / report.devices
     assert useful < report.flops < 1.6 * useful, "remat and attention, but no microbatch of padding"
+
+
+@pytest.mark.slow
+def test_a_machine_with_a_gpu_and_no_cuda_libraries_compiles(tmp_path):
+    """WSL2's device file stands in for the GPU, in a /dev that only this process sees."""
+    require()
+    dev = f"mount -t tmpfs none {tmp_path} && cp -a /dev/null /dev/urandom {tmp_path} && mkdir {tmp_path}/shm"
+    dev += f" && touch {tmp_path}/dxg && mount --bind {tmp_path} /dev"
+    code = "import workbench as wb; print(wb.audit(*wb.train_step('tiny', wb.make_mesh('fsdp=8', hardware='h100'))))"
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"}
+    command = ["unshare", "--mount", "sh", "-c", f'{dev} && exec "$@"', "sh", sys.executable, "-c", code]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert "8 × H100" in result.stdout and "Traceback" not in result.stderr

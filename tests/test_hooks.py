@@ -45,6 +45,7 @@ def optimizer(config, schedule, matrix_axes, shardings):
         "adafactor": lambda: optax.adafactor(schedule, min_dim_size_to_factor=8),
     }[config.options["kind"]]()
 
+def constant(config, schedule, matrix_axes, shardings): return optax.sgd(0.1)
 def too_few(logits): ...
 def averaged(logits, targets): return logits.mean()
 def no_scalar(params, grads, updates): return {"rows": params["head"].sum(0)}
@@ -188,3 +189,13 @@ def test_an_edited_module_is_imported_again(tmp_path, monkeypatch):
     for text, expected in [("1", 1), ("1 + 1", 2)]:
         (tmp_path / "edited_module.py").write_text(f"def count(): return {text}")
         assert load_hook("train.loss", "edited_module:count", ())() == expected
+
+
+def test_a_cooldown_is_refused_unless_the_optimizer_follows_its_schedule(hooks, tmp_path):
+    def fork(name):
+        overrides = SMALL | {"optimizer.factory": hooks(name), "optimizer.options.kind": "multi-steps"}
+        return wb.Run.create(tmp_path / name, wb.load_config("tiny", overrides)).fork(tmp_path / "fork", 0, cooldown=2)
+
+    with pytest.raises(wb.WorkbenchError, match="optimizer.factory has a schedule of its own"):
+        fork("constant")
+    assert fork("optimizer").config.train.steps == 2

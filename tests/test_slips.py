@@ -296,7 +296,7 @@ def test_a_long_log_is_sampled(tmp_path):
 @pytest.mark.slow
 def test_one_of_each_fault_and_slip(tmp_path):
     counts = soak_mixed.soak(tmp_path, len(soak_mixed.KINDS))
-    assert counts["(checkpoints reported)"] > len(soak_mixed.KINDS)
+    assert counts["(checkpoints restored)"] > len(soak_mixed.KINDS)
 
 
 def test_a_checkpoint_by_hand_of_an_idle_run_keeps_the_step_that_it_goes_on_from_and_in_the_mirror(paused, tmp_path):

@@ -82,7 +82,7 @@ def test_a_member_that_works_is_waited_for_and_one_that_died_is_not(tmp_path):
         waiting = thread.submit(quick.meet, "verify the data and checkpoint")
         time.sleep(2.5)
         assert len(slow.meet("verify the data and checkpoint")) == len(waiting.result()) == 2
-    slow._lock.close()
+    slow._roll_call._lock.close()
     with pytest.raises(wb.RunFailed, match="Worker 1 of 2 did not restore and compile"):
         quick.meet("restore and compile")
 

@@ -1,6 +1,8 @@
 """Runs of a task that is no language model."""
 
 import gzip
+import re
+import shutil
 
 import equinox as eqx
 import jax
@@ -68,6 +70,38 @@ def linen_with_a_counter(config, mesh):
 
     return wb.Task(init, step, lambda step: jax.random.split(jax.random.key(step), 4), evaluate=evaluate)
 
+def spoiled(value):
+    def build(config, mesh):
+        def step(state, x, key):
+            hidden = jnp.where(state["count"] == 3, value, state["hidden"])
+            return {"count": state["count"] + 1, "hidden": hidden, "mask": state["mask"]}, {"loss": 1.0}
+
+        init = lambda key: {"count": jnp.int32(0), "hidden": jnp.zeros(4), "mask": jnp.array([0, -jnp.inf])}
+        return wb.Task(init, step, lambda step: np.ones(4))
+    return build
+
+becomes_nan, overflows = spoiled(jnp.nan), spoiled(jnp.inf)
+
+def with_a_rate(follows):
+    def build(config, mesh):
+        cooldown = follows and config.optimizer.cooldown
+        rate = cooldown.rate / 2 if cooldown else 1 / config.train.steps
+        return simple(step=lambda w, x, key: (w + rate, {"loss": w[0]}))(config, mesh)
+    return build
+
+own_schedule, follows_the_cooldown = with_a_rate(False), with_a_rate(True)
+
+def wide(config, mesh):
+    return wb.Task(lambda key: {"seen": np.int64(2**40)}, lambda s, x, key: (s, {"loss": 1.0}), lambda step: np.ones(4))
+
+def on_the_host(config, mesh):
+    return simple(shardings=lambda shapes: NamedSharding(mesh, P(), memory_kind="pinned_host"))(config, mesh)
+
+many_names = simple(
+    step=lambda w, x, key: (w, {"loss": 1.0, "acc": 1.0, "count": jnp.int32(2**24 + 1)}),
+    evaluate=lambda w: {"val_loss": 0.0, "acc": 2.0, "val_acc": 3.0},
+)
+
 def no_task(config, mesh): return {}
 fine = simple()
 grows = simple(step=lambda w, x, key: (x, {"loss": 1.0}))
@@ -85,9 +119,11 @@ unevaluated = simple(evaluate=lambda w: {"val_loss": w})
 def create(tmp_path):
     (tmp_path / "tasks.py").write_text(TASKS)
 
-    def create(name, function="build", **overrides):
+    def create(name, function="build", checkpoint=None, **overrides):
         train = {"task": f"{tmp_path / 'tasks.py'}:{function}", "steps": 12, "eval_every": 4} | overrides
-        return wb.Run.create(tmp_path / name, wb.load_config("tiny", {"train": train, "checkpoint.every": 4}))
+        return wb.Run.create(
+            tmp_path / name, wb.load_config("tiny", {"train": train, "checkpoint": checkpoint or {"every": 4}})
+        )
 
     return create
 
@@ -170,6 +206,7 @@ def test_tensorboard_has_each_step_once_after_a_recovery(create):
         ("raises", r"at line \d+: TypeError"),
         ("ragged", r"batch of step 2.*f32\[8\]"),
         ("wraps", "do not fit int32"),
+        ("wide", "seen holds integers that do not fit int32"),
         ("specs", "Give a NamedSharding"),
         ("unevaluated", "'val_loss' must be a real scalar"),
     ],
@@ -221,3 +258,55 @@ def test_an_equinox_models_shardings_are_a_tree_and_no_function():
     model, tx = jax.device_put(model, shardings), wb.sharded_muon(1.0, shardings=shardings)
     assert callable(shardings) and tx.plan(model).leaves[0].spec == (("x",), ())
     assert jax.jit(tx.update)(model, tx.init(model), model)[0].weight.sharding == shardings.weight
+
+
+@pytest.mark.parametrize("function, fault", [("becomes_nan", "NaN"), ("overflows", "an infinity")])
+def test_a_state_that_is_not_finite_is_not_saved_and_a_mask_that_never_was_is(create, function, fault):
+    run = create("run", function, checkpoint={"every": 2, "keep": 1})
+    with pytest.raises(wb.RunFailed, match=f"state after step 4 was not finite: hidden holds {fault}. It was not"):
+        run.train(devices=2, progress=False)
+    assert run.checkpoints == [2] and list(run.restore()["mask"]) == [0, -np.inf]
+
+
+def test_no_metric_is_lost_to_another_of_its_name_or_to_rounding(create):
+    run = create("run", "many_names", steps=4)
+    run.train(devices=1, progress=False)
+    last = run.metrics().iloc[-1]
+    assert list(last[["acc", "val_val_acc", "val_acc", "count"]]) == [1, 2, 3, 2**24 + 1]
+
+
+def test_host_memory_is_given_to_a_restores_target_and_not_silently_denied_to_a_task(create):
+    run = create("run", "on_the_host", steps=1)
+    with pytest.warns(UserWarning, match="ask for pinned_host memory"):
+        run.train(devices=1, progress=False)
+    on_the_host = NamedSharding(wb.make_mesh("x=3"), P("x"), memory_kind="pinned_host")
+    target = {"state": jax.ShapeDtypeStruct((3,), "float32", sharding=on_the_host)}
+    assert wb.restore_checkpoint(run.directory / "checkpoints/1", "x=3", target)["state"].sharding == on_the_host
+
+
+def test_a_cooldown_is_refused_unless_the_task_follows_it(create, tmp_path):
+    with pytest.raises(wb.WorkbenchError, match="train.task has a schedule of its own"):
+        create("own", "own_schedule").fork(tmp_path / "fork", step=0, cooldown=5)
+    assert create("follows", "follows_the_cooldown").fork(tmp_path / "fork", step=0, cooldown=5).config.train.steps == 5
+
+
+@pytest.mark.parametrize("way", ["create", "edit", "fork"])
+def test_a_tasks_file_is_known_at_its_new_path(create, tmp_path, way):
+    run = create("run", "fine")
+    run.train(until=4, devices=1, progress=False)
+    (tmp_path / "moved").mkdir()
+    moved = shutil.move(tmp_path / "tasks.py", tmp_path / "moved")
+    (tmp_path / "other.py").write_text(TASKS + "# another file")
+
+    def give(file):
+        if way == "edit":
+            config = run.directory / "config.yaml"
+            config.write_text(re.sub(r"task: .*\.py:", f"task: {file}:", config.read_text()))
+            return wb.Run.open(run.directory)
+        if way == "fork":
+            return run.fork(tmp_path / "fork", overrides={"train.task": f"{file}:fine"})
+        return wb.Run.create(run.directory, run.config.override({"train.task": f"{file}:fine"}))
+
+    with pytest.raises(wb.WorkbenchError, match="train.task"):
+        give(tmp_path / "other.py").train()
+    assert give(moved).train(progress=False).state == "finished"

@@ -12,6 +12,7 @@ import sys
 import time
 import traceback
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -100,23 +101,31 @@ def _follow(run: Run) -> None:
             steering.retire_idle_workers(run.files)
 
 
-def _in_foreground(
-    run: Run, devices: int | None, mesh: str | None, processes: int | None, until: int | None, attach: bool
-) -> None:
-    placement = resolve_placement(run.config, run.status, devices, mesh, processes)
+@contextlib.contextmanager
+def _reporting(run: Run) -> Iterator[None]:
     try:
-        if attach and run.files.alive and run.status.state not in ACTIVE:
-            run.resume(devices, mesh, processes, until)
-            _follow(run)
-        elif placement.processes == 1:
-            run.train(until, devices, mesh)
-        else:
-            run.start(until, devices, mesh, placement.processes)
-            _follow(run)
+        yield
     except KeyboardInterrupt:
         _report(run)
         raise typer.Exit(128 + signal.SIGINT) from None
     _report(run)
+
+
+def _in_foreground(
+    run: Run, devices: int | None, mesh: str | None, processes: int | None, until: int | None, attach: bool
+) -> None:
+    placement = resolve_placement(run.config, run.status, devices, mesh, processes)
+    with _reporting(run):
+        if attach and run.files.alive and run.status.state not in ACTIVE:
+            run.resume(devices, mesh, processes, until)
+            _follow(run)
+        elif placement.processes == 1:
+            from workbench.runs.workers import inline
+
+            inline.train(run.files, until, devices, mesh, owns_process=True)
+        else:
+            run.start(until, devices, mesh, placement.processes)
+            _follow(run)
 
 
 @app.command()
@@ -141,6 +150,14 @@ def resume(
 ) -> None:
     """Continue a run, on other devices if you like, until it ends or pauses."""
     _in_foreground(Run.open(directory), devices, mesh, processes, until, attach=True)
+
+
+@app.command(hidden=True)
+def follow(directory: Directory) -> None:
+    """What `train` and `resume` become when a step hangs, while workers take the run on."""
+    run = Run.open(directory)
+    with _reporting(run):
+        _follow(run)
 
 
 @app.command()
@@ -189,12 +206,17 @@ def status(directory: Directory, as_json: AsJson = False) -> None:
     rows, weight = run.files.metrics.sample()
     goodput = measure_goodput(run.files.events.read(), rows, weight)
     if as_json:
-        details = {"phase": run.status.phase, "checkpoints": run.checkpoints, "goodput": dataclasses.asdict(goodput)}
+        details: dict[str, Any] = {
+            "phase": run.status.phase,
+            "checkpoints": run.checkpoints,
+            "goodput": dataclasses.asdict(goodput),
+        }
+        details["retry"] = run.files.wants_retry()
         print(json.dumps(dataclasses.asdict(run.status) | details | _mirror_details(run)))
     else:
         _report(run)
-        if damage := describe_damage(run.files):
-            print(damage)
+        for note in filter(None, (describe_damage(run.files), run.files.describe_locks())):
+            print(note)
         print(f"Checkpoints: {', '.join(map(str, run.checkpoints)) or 'none'}")
         print(str(goodput).replace("Goodput", "Goodput about", 1) if weight > 1 else goodput)
 

@@ -9,6 +9,20 @@ import jax
 from workbench.errors import WorkbenchError
 
 FOREVER_SECONDS = 7 * 24 * 3600  # for a peer that is at work. If it dies, its heartbeat ends the group
+# The rank and group size as torchrun, Open MPI and Slurm pass them.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+
+
+def rank_and_size() -> tuple[int, int]:
+    """Returns this process's place in the group that a launcher started, or (0, 1) without a launcher."""
+    for rank, size in _LAUNCHERS:
+        if rank in os.environ and size in os.environ:
+            return int(os.environ[rank]), int(os.environ[size])
+    return 0, 1
 
 
 def key_value_store() -> Any:

@@ -8,7 +8,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,7 +17,7 @@ from workbench import settings
 from workbench.arguments import expand_home
 from workbench.errors import WorkbenchError
 
-_imported: dict[str, dict[str, str]] = {}  # the checksum of each module when it was last run
+_loaded: dict[str, bytes] = {}  # each of the user's files as it was when this process last ran it, by path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +66,22 @@ def source_file(reference: str) -> Path | None:
     return (example if example.is_file() and not own.exists() else own).resolve()
 
 
-def checksums(references: Iterable[str]) -> dict[str, str]:
-    """Returns the SHA-256 of each file that the references name, by path."""
-    files = sorted({file for file in map(source_file, references) if file and file.is_file()})
-    return {str(file): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
+def _files(references: Iterable[str]) -> list[Path]:
+    return sorted({file for file in map(source_file, references) if file})
+
+
+def present_sources(references: Iterable[str]) -> dict[str, bytes]:
+    """Returns what the files that the references name hold now, by path."""
+    return {str(file): file.read_bytes() for file in _files(references) if file.is_file()}
+
+
+def loaded_sources(references: Iterable[str]) -> dict[str, bytes]:
+    """Returns what those files held when this process last ran them."""
+    return {str(file): _loaded[str(file)] for file in _files(references) if str(file) in _loaded}
+
+
+def checksums(sources: Mapping[str, bytes]) -> dict[str, str]:
+    return {path: hashlib.sha256(source).hexdigest() for path, source in sources.items()}
 
 
 def pin(key: str, reference: str) -> str:
@@ -92,15 +104,17 @@ def _import(reference: str) -> ModuleType:
         module = ModuleType(f"workbench_factory_{file.stem}")
         module.__file__ = str(file)
         sys.modules[module.__name__] = module
-        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+        text = _loaded[str(file)] = file.read_bytes()
+        name = str(file).encode(errors="backslashreplace").decode()  # JAX cannot trace a file whose path is not UTF-8
+        exec(compile(text, name, "exec"), vars(module))
         return module
     sys.path.append(str(Path.cwd()))
     try:
         module = importlib.import_module(source)
-        present = checksums([reference])
-        if _imported.setdefault(source, present) != present:
-            module = importlib.reload(module)
-            _imported[source] = present
+        for path, text in present_sources([reference]).items():
+            if _loaded.setdefault(path, text) != text:
+                module = importlib.reload(module)
+                _loaded[path] = text
         return module
     finally:
         sys.path.pop()

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,7 @@ class Saver:
         self._peers = peers
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
         self._links = contextlib.ExitStack()
+        self._staging: Path | None = None
         self._pending: concurrent.futures.Future[None] | None = None
         if peers.size > 1:
             _lift_orbax_barrier_limit()
@@ -74,11 +76,13 @@ class Saver:
         self._pending = self._thread.submit(self._finish, response, step, seal, publish)
 
     def _plain_staged(self, step: int) -> Path:
-        """Returns where Orbax writes `step`. Any link on the way lasts until the next save."""
-        self._links.close()
+        """Returns where Orbax writes `step`, which it wants to be the same path in every process."""
         staged = self._store.staged(step)
         staged.parent.mkdir(exist_ok=True)
-        return self._links.enter_context(plain_path(staged.parent)) / staged.name
+        if self._staging is None:
+            token = self._peers.from_leader(lambda: uuid.uuid4().hex) if self._peers.size > 1 else None
+            self._staging = self._links.enter_context(plain_path(staged.parent, token))
+        return self._staging / staged.name
 
     def _finish(self, response: Any, step: int, seal: Callable[[], Any], publish: Publish) -> None:
         def conclude(reports: list[dict[str, Any]]) -> None:

@@ -181,6 +181,14 @@ class _Placement:
         return jax.device_put(number, NamedSharding(mesh, jax.P()))
 
 
+def _in_wanted_memory(value: Any, wanted: Any) -> Any:
+    """Moves an array to the kind of memory that the target's sharding names, such as `pinned_host`."""
+    kind = getattr(getattr(wanted, "sharding", None), "memory_kind", None)
+    if not isinstance(value, jax.Array) or kind in (None, value.sharding.memory_kind):
+        return value
+    return jax.device_put(value, value.sharding.with_memory_kind(str(kind)))
+
+
 def _impl_of(key: Any) -> Any:
     """Returns the generator of a key, even of one that is only a shape."""
     found = []
@@ -235,4 +243,5 @@ def _restore(checkpoint: _Checkpoint, mesh: Mesh, target: Any, logical: Any, rul
     with reading(checkpoint.folder):
         values = orbax_leaves.read(shardings)
     restored = [placement.finish("/".join(paths[leaf]), leaf, values[leaf], x) for leaf, x in zip(leaves, wanted)]
+    restored = list(map(_in_wanted_memory, restored, wanted))
     return jax.tree.unflatten(jax.tree.structure(checkpoint.tree if target is None else target), restored)

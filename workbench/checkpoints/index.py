@@ -10,8 +10,9 @@ _MANIFEST = "manifest.ocdbt"
 _HEADERS = ("/.zarray", "/zarr.json")
 
 
-def _open(folder: Path) -> Any:
-    return tensorstore.KvStore.open({"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}).result()
+def _open(folder: Path, context: Any = None) -> Any:
+    spec = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}
+    return tensorstore.KvStore.open(spec, context=context).result()
 
 
 def keys(folder: Path) -> list[str]:
@@ -30,8 +31,9 @@ def is_missing(tree: Path) -> bool:
 
 def write(tree: Path) -> None:
     """Joins the processes' databases. The index refers to their files, so no array is copied."""
-    joined = _open(tree)
+    shared = tensorstore.Context()
+    joined = _open(tree, shared)
     transaction = tensorstore.Transaction(atomic=True)
     for part in sorted(tree.glob("ocdbt.process_*")):
-        _open(part).experimental_copy_range_to(joined.with_transaction(transaction)).result()
+        _open(part, shared).experimental_copy_range_to(joined.with_transaction(transaction)).result()
     transaction.commit_sync()

@@ -10,7 +10,7 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from workbench.checkpoints.remote_files import Absent, RemoteFiles
@@ -117,6 +117,18 @@ class Mirror:
         """Returns the uploads that were completed, by step."""
         return _parse_uploads(self._files.names("manifests"), ".json")
 
+    def whole_uploads(self) -> list[Upload]:
+        """Returns the completed uploads whose pieces have not been deleted since."""
+        completed = self.uploads()
+        with_pieces = set(_parse_uploads(self._files.names("uploads"), ""))
+        return [upload for upload in completed if upload in with_pieces]
+
+    def lacks(self, upload: Upload, pieces: Iterable[Piece]) -> list[Piece]:
+        """Returns those of an upload's `pieces` that are not there."""
+        folders = (f"uploads/{upload.name}", f"shared/claim{upload.claim}")
+        present = {f"{folder}/{name}" for folder in folders for name in self._files.names(folder)}
+        return [piece for piece in pieces if not present.issuperset(self._places(upload, piece))]
+
     def kept(self) -> list[Upload]:
         """Returns the uploads of checkpoints that were asked for by hand."""
         return _parse_uploads(self._files.names("manifests"), ".keep")
@@ -196,14 +208,20 @@ class Mirror:
         latest = {upload.step: upload for upload in uploads} | {good.step: good}
         by_hand = {upload.step for upload in self.kept()}
         steps = sorted(step for step in latest if step <= good.step)
-        unwanted = prunable(steps, by_hand, keep, keep_every)
+        unwanted = set(prunable(steps, by_hand, keep, keep_every))
         staying = {upload for step, upload in latest.items() if step not in unwanted}
         staying |= {upload for upload in uploads if upload.claim > good.claim}
-        for upload in set(uploads) - staying:
+        for upload in sorted(set(uploads) - staying):
             self._files.remove(f"manifests/{upload.name}.json")
+        self.clear_remains(good.claim)
+
+    def clear_remains(self, claim: int) -> None:
+        """Deletes the pieces that no manifest names, of `claim` and earlier ones. No upload may be under way."""
+        uploads = set(self.uploads())
         for upload in _parse_uploads(self._files.names("uploads"), ""):
-            if upload not in staying and upload.claim <= good.claim:
+            if upload not in uploads and upload.claim <= claim:
                 self._files.remove(f"uploads/{upload.name}")
+        in_use = {upload.claim for upload in uploads}
         for number in _parse_claims(self._files.names("shared")):
-            if number < good.claim and all(upload.claim != number for upload in staying):
+            if number < claim and number not in in_use:
                 self._files.remove(f"shared/claim{number}")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from workbench.errors import WorkbenchError
 
-_TEMPORARY = ".orbax-checkpoint-tmp"
+_TEMPORARY = re.compile(r"\.orbax-checkpoint-tmp(-\d+)?$")
 _STEP_METADATA = "_CHECKPOINT_METADATA"
 _COMMIT_FILE = "commit_success.txt"
 _TREE_FILES = ("_METADATA", "checkpoint", "manifest.ocdbt", "*/.zarray", "*/zarr.json")
@@ -39,7 +39,7 @@ def _items(step: Path) -> dict[str, Path]:
 
 def _is_committed(step: Path, needs_commit_file: bool = False) -> bool:
     """Orbax commits by a rename, by a file, or by both. Some versions also record the time."""
-    if _TEMPORARY in step.name or any(_TEMPORARY in child.name for child in _subfolders(step)):
+    if any(_TEMPORARY.search(folder.name) for folder in [step, *_subfolders(step)]):
         return False
     if (step / _COMMIT_FILE).exists():
         return True
@@ -57,7 +57,7 @@ def _newest_whole_step(folder: Path) -> Path | None:
     """Returns the newest committed step of a manager's folder, or None if `folder` has no steps."""
     if is_tree(folder) or (folder / _STEP_METADATA).exists():
         return None
-    names = {child: _STEP_NAME.fullmatch(child.name.partition(_TEMPORARY)[0]) for child in _subfolders(folder)}
+    names = {child: _STEP_NAME.fullmatch(_TEMPORARY.sub("", child.name)) for child in _subfolders(folder)}
     steps = {child: match for child, match in names.items() if match}
     if not steps:
         return None
@@ -86,9 +86,9 @@ def find_items(folder: Path) -> dict[str, Path]:
     if not folder.is_dir():
         raise WorkbenchError(f"There is no checkpoint directory {folder}. Give a folder on a local or mounted disk.")
     step = _newest_whole_step(folder) or folder
-    if _TEMPORARY in step.name or _TEMPORARY in step.parent.name:
+    if _TEMPORARY.search(step.name) or _TEMPORARY.search(step.parent.name):
         raise WorkbenchError(f"{step} is a save that has not finished. Give its manager's folder, or another step.")
-    items = {name: item for name, item in _items(step).items() if _TEMPORARY not in name}
+    items = {name: item for name, item in _items(step).items() if not _TEMPORARY.search(name)}
     if not items:
         raise WorkbenchError(f"{folder} is not an Orbax checkpoint: it holds no tree, item or step.")
     if not _is_committed(step):

@@ -7,7 +7,9 @@ given a plain path, which for any other folder is a temporary symbolic link.
 
 import contextlib
 import re
+import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,20 +25,26 @@ def _is_plain(path: Path | str) -> bool:
 
 
 @contextlib.contextmanager
-def _unused_plain_path() -> Iterator[Path]:
-    parent = None if _is_plain(tempfile.gettempdir()) else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="workbench-", dir=parent) as folder:
-        yield Path(folder) / "link"
+def _unused_plain_path(token: str | None = None) -> Iterator[Path]:
+    """Hosts that give the same `token` get the same path, and TMPDIR may differ between them."""
+    parent = tempfile.gettempdir() if token is None and _is_plain(tempfile.gettempdir()) else "/tmp"
+    folder = Path(parent) / f"workbench-{token or uuid.uuid4().hex}"
+    folder.mkdir(0o700, exist_ok=token is not None)
+    try:
+        yield folder / "link"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
-def plain_path(folder: Path) -> Iterator[Path]:
-    """Yields a path to `folder` that Orbax takes literally."""
+def plain_path(folder: Path, token: str | None = None) -> Iterator[Path]:
+    """Yields a path to `folder` that Orbax takes literally. Processes that save together give one random `token`."""
     if _is_plain(folder):
         yield folder
         return
-    with _unused_plain_path() as link:
-        link.symlink_to(folder)
+    with _unused_plain_path(token) as link:
+        with contextlib.suppress(FileExistsError):  # another process of this host came first
+            link.symlink_to(folder)
         yield link
 
 

@@ -116,12 +116,27 @@ class CheckpointStore:
     def read_manifest(self, step: int) -> dict[str, Any]:
         return manifest.read_manifest(self.folder(step))
 
-    def publish(self, step: int, metrics: dict[str, Any] | None, files: Mapping[str, Sequence[Any]]) -> None:
-        """Seals a staged checkpoint whose `files` are flushed, and makes it durable under its step's name."""
+    def read_code(self, step: int) -> dict[str, bytes]:
+        """Returns the user's files that trained a checkpoint, by path. Earlier releases did not keep them."""
+        texts = self.read_manifest(step).get("code", {})
+        return {path: text.encode(errors="surrogateescape") for path, text in texts.items()}
+
+    def publish(
+        self,
+        step: int,
+        metrics: dict[str, Any] | None,
+        files: Mapping[str, Sequence[Any]],
+        code: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """Seals a staged checkpoint whose `files` are flushed, and makes it durable under its step's name.
+
+        `code` is the text of the user's files that trained it, by path.
+        """
         content = {
             "run": self.run_id,
             "step": step,
             "metrics": metrics,
+            "code": {path: text.decode(errors="surrogateescape") for path, text in (code or {}).items()},
             "algorithm": self.algorithm,
             "files": {name: checksum for name, (checksum, _) in files.items()},
             "sizes": {name: size for name, (_, size) in files.items()},

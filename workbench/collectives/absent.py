@@ -2,11 +2,15 @@
 
 import dataclasses
 import functools
+import importlib.metadata
 import importlib.util
+import logging
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax._src import xla_bridge
 from jax.experimental import topologies
 
 from workbench.collectives.hardware import CHIPS, chip_name, chip_of
@@ -14,6 +18,7 @@ from workbench.errors import WorkbenchError, suggest
 
 MAX_DEVICES = 16_384
 GPUS_PER_NODE = 8
+_SKIP_CHECK = "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"
 INSTALL = "pip install '.[gpu-compiler]'"
 
 
@@ -80,16 +85,44 @@ def has_compiler() -> bool:
     return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (13, 12))
 
 
+def _is_no_plugin_error(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and "xla_cuda" in record.getMessage())
+
+
+@functools.cache
+def _load_compiler() -> None:
+    """On a machine with a GPU, JAX drops its CUDA plugin if CUDA's libraries are missing. Compiling needs none.
+
+    So the plugin is loaded again without that check, after JAX has chosen its devices, and no GPU is opened.
+    """
+    logger = logging.getLogger("jax._src.xla_bridge")
+    logger.addFilter(_is_no_plugin_error)
+    try:
+        xla_bridge._discover_and_register_pjrt_plugins()
+    finally:
+        logger.removeFilter(_is_no_plugin_error)
+    if "cuda" in xla_bridge._topology_factories:
+        return
+    jax.devices()
+    plugins = [plugin for plugin in importlib.metadata.entry_points(group="jax_plugins") if "cuda" in plugin.name]
+    os.environ[_SKIP_CHECK] = "1"
+    try:
+        for plugin in plugins[:1]:
+            plugin.load().initialize()
+    finally:
+        del os.environ[_SKIP_CHECK]  # workers would open the GPU without its libraries
+
+
 @functools.cache  # so that equal meshes are made of the same devices, and share JAX's caches
 def _cluster(name: str, nodes: int, gpus_per_node: int) -> tuple[Any, ...]:
     description = _GPUS[name].as_target_config()
     shape = f"{nodes}x1x{gpus_per_node}"  # NVLink domains, hosts in each, and GPUs in each host
     try:
+        _load_compiler()
         return tuple(topologies.get_topology_desc(platform="cuda", target_config=description, topology=shape).devices)
     except RuntimeError as error:
         raise WorkbenchError(
-            f"JAX's CUDA plugin did not load ({error}). Import workbench before anything uses a JAX device, and "
-            f"check that the plugin has jax's version, {jax.__version__}."
+            f"JAX's CUDA plugin did not load ({error}). Check that it has jax's version, {jax.__version__}."
         ) from error
 
 

@@ -26,6 +26,7 @@ from workbench.arguments import check_path, check_whole
 from workbench.collectives.all_reduce import ALGORITHMS, all_reduce
 from workbench.collectives.record import AllReduceRecord
 from workbench.errors import WorkbenchError
+from workbench.processes import python_command
 from workbench.units import format_bytes
 
 MAX_PROCESSES = 128
@@ -192,7 +193,7 @@ def _measure_in_processes(workload: Workload, processes: int) -> AllReduceRecord
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
         result = Path(folder) / "record.json"
         job = json.dumps([workload.model_dump(), f"127.0.0.1:{cluster.free_port()}", processes, str(result)])
-        command = [sys.executable, "-m", __name__, job]
+        command = python_command(__name__, job)
         workers = [subprocess.Popen([*command, str(rank)], stdout=log, stderr=log) for rank in range(processes)]
         try:
             while None in (codes := [worker.poll() for worker in workers]) and not any(codes):

@@ -1,7 +1,8 @@
 """Tokenized documents, kept on disk under a hash of their content and their tokenizer.
 
-An entry is `KEY.bin`, the tokens, and `KEY.json`, which says how far they go and at last vouches for them. Whoever
-holds `KEY.lock` may write them. Any file here may be deleted: it is made again from the documents.
+An entry is `KEY.bin`, the tokens, and `KEY.json`, which vouches for them. Whoever holds `KEY.lock` may write them.
+That lock may be local to a host, so each host has a draft of its own, with a note of how far it goes.
+Any file here may be deleted: it is made again from the documents.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import dataclasses
 import fcntl
 import json
 import os
+import socket
 import sys
 import time
 import uuid
@@ -158,9 +160,10 @@ class Documents:
 
     def _write_entry(self, key: str, tokenizer: Encoder) -> Corpus:
         dtype = id_dtype(tokenizer.size)
-        draft = location() / f"{key}.partial"
+        own_key = _key(key, socket.gethostname())
+        draft = location() / f"{own_key}.partial"
         with draft.open("a+b") as file:
-            start, digest = _take_up(file, _recall(key))
+            start, digest = _take_up(file, _recall(own_key))
             saved_at = time.monotonic()
             for tokens, position in tokenizing.tokenize(self._sources, self._field, tokenizer, start):
                 content = tokens.astype(dtype, copy=False).data
@@ -169,7 +172,7 @@ class Documents:
                 if time.monotonic() - saved_at >= SAVE_SECONDS:
                     self._check_unchanged()
                     file.flush()
-                    _note(key, position=position, size=file.tell(), checksum=digest.hexdigest())
+                    _note(own_key, position=position, size=file.tell(), checksum=digest.hexdigest())
                     saved_at = time.monotonic()
             self._check_unchanged()
             file.flush()
@@ -178,7 +181,8 @@ class Documents:
                 os.fsync(file.fileno())
             if not os.path.samestat(os.fstat(file.fileno()), draft.stat()):
                 raise FileNotFoundError("the folder was emptied meanwhile")
-        path = draft.replace(draft.with_suffix(".bin"))
+        path = draft.replace(location() / f"{key}.bin")
+        (location() / f"{own_key}.json").unlink(missing_ok=True)
         written = corpus.survey(Shards([Shard(path, dtype, 0, length)]))
         _note(key, length=length, surveyed=written.fingerprint, checksum=digest.hexdigest())
         return _with_checksum(written, digest.hexdigest())

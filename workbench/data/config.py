@@ -19,7 +19,7 @@ class DataConfig(Section):
     sha256: str | None = None
     dtype: Literal[None, "uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"] = None
     field: str = Field("text", min_length=1)
-    tokenizer: str = Field("bytes", min_length=1)
+    tokenizer: str = "bytes"
     validation_fraction: float = Field(0.1, gt=0, lt=1)
     window_offset: int = 0
 
@@ -32,6 +32,8 @@ class DataConfig(Section):
     @field_validator("tokenizer", mode="before")
     @classmethod
     def _name_or_path(cls, value: Any) -> Any:
+        if value == "":  # pydantic's own check of the length refuses a path that is not UTF-8
+            raise ValueError("must be bytes, characters, a name on the Hub or a path, and is empty")
         if isinstance(value, str) and value.lower() in BUILT_IN_TOKENIZERS:
             return value.lower()
         return os.fspath(value) if isinstance(value, os.PathLike) else value

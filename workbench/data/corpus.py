@@ -2,7 +2,7 @@
 
 import dataclasses
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from workbench.data.config import DataConfig
+from workbench.data.shards import Shards
 from workbench.errors import WorkbenchError
 
 READ_WHOLE = 1 << 28  # tokens. A longer corpus is sampled
@@ -32,6 +33,7 @@ class Corpus:
     tokens: Tokens
     fingerprint: str
     largest: int
+    take_fingerprint: Callable[[Tokens], str] = lambda tokens: survey(tokens).fingerprint
 
 
 def blocks(tokens: Tokens) -> Iterator[np.ndarray]:
@@ -54,6 +56,16 @@ def survey(tokens: Tokens, edges: Sequence[int] = ()) -> Corpus:
         digest.update(np.ascontiguousarray(block, "<i4").data)
         largest = max(largest, int(block.max()))
     return Corpus(tokens, digest.hexdigest(), largest)
+
+
+def guard(found: Corpus, vocabulary: int) -> None:
+    """Has token files refuse an id outside `vocabulary`, and tell a touch from an edit if they are short enough."""
+    tokens = found.tokens
+    if not isinstance(tokens, Shards):
+        return
+    tokens.vocabulary = vocabulary
+    if len(tokens) <= READ_WHOLE:
+        tokens.is_unchanged = lambda: found.fingerprint == found.take_fingerprint(tokens)
 
 
 def standard_library() -> str:

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from workbench.data.corpus import Tokens
 from workbench.data.files import Skip, walk
+from workbench.data.shards import Shard, Shards
 from workbench.errors import WorkbenchError
 
 MAX_TEXT_BYTES = 1 << 30
@@ -55,18 +57,18 @@ def read_text(files: Sequence[Path]) -> str:
     return "".join(texts)
 
 
-def map_tokens(file: Path) -> np.ndarray:
-    """Memory-maps a `.npy` of integers, or a `.bin` of little-endian uint16 as nanoGPT writes it."""
+def map_tokens(file: Path) -> Shards:
+    """Opens a `.npy` of integers, or a `.bin` of little-endian uint16 as nanoGPT writes it."""
     try:
         tokens = np.load(file, mmap_mode="r") if file.suffix == ".npy" else np.memmap(file, "<u2", "r")
     except (ValueError, EOFError) as error:
         raise WorkbenchError(f"{file} is not a token file: {error}") from None
     if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
         raise WorkbenchError(f"{file} must hold a 1-D array of integers, not {tokens.dtype}{list(tokens.shape)}.")
-    return tokens
+    return Shards([Shard(file, tokens.dtype, tokens.offset, len(tokens))])
 
 
-def fingerprint(tokens: np.ndarray) -> str:
+def fingerprint(tokens: Tokens) -> str:
     """Hashes the length and the tokens: all of them up to 2²⁸, and evenly spaced blocks of a longer corpus."""
     digest = hashlib.sha256(str(len(tokens)).encode())
     for start in range(0, len(tokens), max(_BLOCK_TOKENS, len(tokens) // _FINGERPRINT_BLOCKS)):

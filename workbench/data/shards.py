@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,6 +79,13 @@ def describe(path: Path, dtype: str | None) -> Shard:
         raise WorkbenchError(f"{path} cannot be read as a token file: {error}") from None
 
 
+class _Stamp(NamedTuple):
+    """A file's times. A program can set the first. It cannot set the second, which a chmod or a link changes too."""
+
+    written: int
+    changed: int
+
+
 class _Descriptor:
     """Keeps a file open for as long as someone reads it."""
 
@@ -91,13 +98,19 @@ class Shards:
     """Slices of token files laid end to end. A slice that holds an id outside `vocabulary` is refused.
 
     Only a few files are open at once, and nothing stays in memory, so neither their number nor their size is limited.
+    A file that is written to after its first read is refused too.
+
+    Attributes:
+      is_unchanged: Reads all the tokens again, if that is quick. With it, a file that was only touched passes.
     """
 
     def __init__(self, shards: Sequence[Shard]):
         self.vocabulary = _MAX_IDS
+        self.is_unchanged: Callable[[], bool] | None = None
         self.edges = [0, *itertools.accumulate(shard.length for shard in shards)]
         self._shards = shards
         self._open = functools.lru_cache(_OPEN_FILES)(_Descriptor)
+        self._stamps: dict[Path, _Stamp] = {}
 
     def __len__(self) -> int:
         return self.edges[-1]
@@ -112,15 +125,30 @@ class Shards:
             start += count
         return np.concatenate(parts, dtype=np.int32, casting="unsafe")
 
+    def _check_unchanged(self, path: Path, now: _Stamp) -> None:
+        first = self._stamps.setdefault(path, now)
+        if now == first:
+            return
+        if self.is_unchanged:
+            self._stamps.clear()
+            if self.is_unchanged():
+                return
+            self._stamps[path] = first
+        elif now.written == first.written:
+            return
+        raise WorkbenchError(f"{path} has been written to since it was opened. Put it back, and resume.")
+
     def _read(self, shard: Shard, start: int, count: int) -> np.ndarray:
         width = shard.dtype.itemsize
         try:
             file = self._open(shard.path)
             content = os.pread(file.number, count * width, shard.offset + start * width)
+            status = os.fstat(file.number)
         except OSError as error:
             raise WorkbenchError(f"Cannot read {shard.path}: {error.strerror}.") from None
         if len(content) < count * width:
             raise WorkbenchError(f"{shard.path} has been cut short since it was opened. Put it back.")
+        self._check_unchanged(shard.path, _Stamp(status.st_mtime_ns, status.st_ctime_ns))
         tokens = np.frombuffer(content, shard.dtype)
         if tokens.min() < 0:
             raise WorkbenchError(

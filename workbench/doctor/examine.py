@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import importlib.util
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,26 @@ from typing import Any
 import jax
 from jax._src import hardware_utils
 
-from workbench import runtime
+from workbench import cluster, runtime
 from workbench.collectives import absent
-from workbench.doctor import rates, results
+from workbench.doctor import group, rates, results
 from workbench.doctor.finding import Finding
+from workbench.runs.workers import gpus
 from workbench.units import format_bytes
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 _ADVICE_AFTER_ERROR = {
-    "save and resume": "If the error is the disk's, keep runs on a writable POSIX file system that has flock.",
+    "save and resume": "If the error is the disk's, keep runs on a writable POSIX file system.",
     "reshard": "On GPUs, run again with NCCL_DEBUG=INFO. In a container, NCCL needs 1 GB of /dev/shm.",
 }
+
+
+def _advise_on_cuda() -> str:
+    extra, reason = gpus.cuda_extra()
+    install = f"pip install 'jax[{extra}]=={jax.__version__}'"
+    if reason and importlib.util.find_spec("jax_cuda13_plugin"):
+        install = f"pip uninstall jax-cuda13-plugin jax-cuda13-pjrt, then {install}"
+    return f"{reason} Run: {install}".strip()
 
 
 def check_devices(devices: list[Any]) -> Finding:
@@ -35,7 +45,7 @@ def check_devices(devices: list[Any]) -> Finding:
     has_tpu, _ = hardware_utils.num_available_tpu_chips_and_device_id()
     if first.platform != "cpu" or not (has_gpu or has_tpu):
         return Finding("ok", summary, figures=figures)
-    remedy = f"Run: pip install 'jax[{'cuda13' if has_gpu else 'tpu'}]=={jax.__version__}'"
+    remedy = _advise_on_cuda() if has_gpu else f"Run: pip install 'jax[tpu]=={jax.__version__}'"
     if jax.config.jax_platforms:
         remedy = f"Unset JAX_PLATFORMS, which is {jax.config.jax_platforms!r}."
     advice = f"This machine has a {'GPU' if has_gpu else 'TPU'} that JAX does not use. {remedy}"
@@ -44,10 +54,14 @@ def check_devices(devices: list[Any]) -> Finding:
 
 def examine(directory: Path) -> Iterator[tuple[str, Finding]]:
     """Yields each check's name and finding as it ends. The trial run is saved under `directory`, and removed."""
+    if cluster.rank_and_size()[1] > 1:  # first, while this process holds no device
+        yield from group.examine(directory)
     try:
         devices = runtime.setup()
     except (RuntimeError, AssertionError) as error:  # JAX asserts where JAX_PLATFORMS names a missing GPU
         advice = "Check JAX_PLATFORMS, that the driver is loaded, and that no other process holds the devices."
+        if gpus.cuda_extra()[1]:
+            advice = _advise_on_cuda()
         yield "devices", Finding("failed", f"JAX cannot start: {str(error) or 'it found no device'}", advice)
         return
     checks: dict[str, Callable[[list[Any]], Finding]] = {

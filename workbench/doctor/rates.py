@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -52,17 +53,27 @@ def measure_products(devices: list[Any]) -> Finding:
     )
 
 
-def measure_all_reduce(devices: list[Any]) -> Finding:
-    """Times a large all-reduce, and gives its bus bandwidth as nccl-tests defines it."""
-    if len(devices) == 1:
-        return Finding("skipped", "one device has nothing to exchange")
+def _time_all_reduce(devices: list[Any]) -> tuple[float, int, bool]:
+    """Returns the bus bandwidth as nccl-tests defines it, the bytes reduced, and whether the sum was right."""
     mesh = make_mesh("x=-1", devices)
     size = 2**22 if devices[0].platform == "cpu" else 2**28
-    x = jax.numpy.ones((mesh.size, size // 4), device=NamedSharding(mesh, P("x")))
+    numbers = np.broadcast_to(np.arange(mesh.size, dtype=np.float32)[:, None], (mesh.size, size // 4))
+    x = jax.make_array_from_callback(numbers.shape, NamedSharding(mesh, P("x")), numbers.__getitem__)
     reduce = jax.jit(jax.shard_map(lambda block: jax.lax.psum(block, "x"), mesh=mesh, in_specs=P("x"), out_specs=P()))
     rate = size * received_fraction("all-reduce", mesh.size) / _best_seconds(reduce, x)
+    return rate, size, bool(np.all(np.asarray(reduce(x)) == sum(range(mesh.size))))
+
+
+def measure_all_reduce(devices: list[Any]) -> Finding:
+    """Times a large all-reduce among `devices`, which may be those of several hosts."""
+    if len(devices) == 1:
+        return Finding("skipped", "one device has nothing to exchange")
+    rate, size, is_right = _time_all_reduce(devices)
+    if not is_right:
+        return Finding("failed", "the sum is wrong", "A link corrupts data. On GPUs, run again with NCCL_DEBUG=INFO.")
     chip = chip_of(devices[0].device_kind)
-    peak = chip.usable_bandwidth(mesh.size) if chip else None
+    in_one_process = len({device.process_index for device in devices}) == 1  # the network's peak is not known
+    peak = chip.usable_bandwidth(len(devices)) if chip and in_one_process else None
     advice = (
         "The chips may not be using their fast links. On GPUs, see nvidia-smi topo -m, and run with NCCL_DEBUG=INFO."
     )

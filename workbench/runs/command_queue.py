@@ -90,6 +90,10 @@ class CommandQueue:
         """Returns the commands that have not begun, oldest first. Damaged ones are refused."""
         return [command for command in self._open_commands() if not self._is_taken(command)]
 
+    def stops(self) -> list[Command]:
+        """Returns the stops that have no answer yet."""
+        return [command for command in self._open_commands() if command.name == "stop"]
+
     def taken(self) -> list[Command]:
         """Returns the commands that have begun and have no answer yet."""
         return [command for command in self._open_commands() if self._is_taken(command)]

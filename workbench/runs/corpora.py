@@ -1,5 +1,7 @@
 """A run's corpus and tokenizer: pinning them when it is created, and reading them back unchanged."""
 
+import contextlib
+import filecmp
 import os
 import shutil
 import warnings
@@ -193,9 +195,8 @@ def open_batches(run: RunDirectory) -> Batches:
         training = ", ".join(data.path) or data.url or run.path / "corpus.txt"
         source = training if "fingerprint" in changed else ", ".join(data.validation_path) or "data.validation_path"
         raise WorkbenchError(f"The data has changed since the run was created: {source}. Put it back, or fork the run.")
-    for split in splits:
-        if split and isinstance(split.tokens, shards.Shards):  # a long corpus was only sampled
-            split.tokens.vocabulary = run.config.model.vocabulary
+    for split in filter(None, splits):
+        corpus.guard(split, run.config.model.vocabulary)
     return _batches(splits, run.config)
 
 
@@ -206,6 +207,16 @@ def open_tokenizer(run: RunDirectory) -> tokenizers.Tokenizer:
     if format1_data.origin(run):
         return format1_data.open_tokenizer(run)
     return _tokenizer(run.path, run.config, run.record | {"alphabet": run.recorded("alphabet")})
+
+
+def is_same_tokenizer(run: RunDirectory, config: Config) -> bool:
+    """Returns whether the file or folder that `config` names holds the tokenizer of which the run has a copy."""
+    given = Path(config.data.tokenizer)
+    given = given / tokenizer_files.TOKENIZER if given.is_dir() else given
+    copy = _tokenizer_folder(run.path, run.config)
+    with contextlib.suppress(OSError):
+        return copy is not None and filecmp.cmp(given, copy / tokenizer_files.TOKENIZER, shallow=False)
+    return False
 
 
 def is_same_corpus(run: RunDirectory, config: Config) -> bool:

@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import json
 import os
 import re
 import time
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import pydantic
 
@@ -16,15 +15,20 @@ from workbench.arguments import expand_home
 from workbench.checkpoints.store import CheckpointStore
 from workbench.checkpoints.strays import gather_strays
 from workbench.errors import RunFailed, WorkbenchError
-from workbench.runs import stored_config
+from workbench.runs import hangs, locks, stored_config
 from workbench.runs.commands import Command
-from workbench.runs.logs import Log, read_json, write_atomically
+from workbench.runs.logs import Log, last_error, read_json, write_atomically
 from workbench.training.config import Config
 from workbench.units import format_count
 
 FORMAT = 2
 ACTIVE = ("starting", "running")
 WAITING = "waiting for devices"
+LOCAL_LOCKS = (
+    "On some file systems a lock (flock) is local to each host, as on BeeGFS by default, so a trainer on another host "
+    "counts as alive until it has been silent for elastic.heartbeat_seconds."
+)
+_ROLES = ("owner", "writer")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,32 +79,6 @@ class Status:
 _STATUS = pydantic.TypeAdapter(Status)
 
 
-def take_lock(path: Path, patience: float = 0.5) -> IO[bytes] | None:
-    """Locks `path` until the returned file closes or its holders die. Returns None if another holds it."""
-    file = path.open("ab")
-    deadline = time.monotonic() + patience  # `is_locked` holds the lock for an instant
-    while True:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return file
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                file.close()
-                return None
-            time.sleep(0.02)
-
-
-def is_locked(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
-
-
 def _read_record(folder: Path) -> dict[str, Any]:
     try:
         record = read_json(folder / "run.json")
@@ -115,6 +93,12 @@ def _read_record(folder: Path) -> dict[str, Any]:
         if key in record and not isinstance(record[key], kind):
             raise WorkbenchError(f"{folder / 'run.json'} is damaged: its {key} is wrong. Put back a copy of it.")
     return record
+
+
+def _describe_unseen(holder: locks.Holder | None) -> str:
+    if holder is None:
+        return ""
+    return f"Process {holder.pid} on {holder.host} has a recent heartbeat, but no lock in sight. {LOCAL_LOCKS}"
 
 
 def local_path(directory: str | os.PathLike[str]) -> Path:
@@ -147,6 +131,7 @@ class RunDirectory:
         algorithm = "sha256" if self.record["format"] == 1 else "xxh3_128"
         self.store = CheckpointStore(self.path, self.record["id"], algorithm)
         gather_strays(self.store)
+        self._locks: list[locks.Lock] = []
         self.metrics = Log(self.path / "metrics.jsonl", {"step": int})
         self.events = Log(self.path / "events.jsonl", {"step": int, "event": str, "time": float | int})
 
@@ -164,11 +149,17 @@ class RunDirectory:
         return self.record[key]
 
     def check_in_place(self) -> None:
-        """Raises if the run has been moved or deleted. Its path may now be another run's, so nothing may be written."""
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            if read_json(self.path / "run.json").get("id") == self.record["id"]:
-                return
-        raise RunFailed(f"The run in {self.path} has been moved or deleted.")
+        """Raises if the run has been moved, deleted or taken over. Nothing may then be written at its path."""
+        try:
+            is_here = read_json(self.path / "run.json").get("id") == self.record["id"]
+        except (FileNotFoundError, NotADirectoryError):
+            is_here = False
+        if not is_here:
+            raise RunFailed(f"The run in {self.path} has been moved or deleted.")
+        if any(lock.is_lost for lock in self._locks):
+            raise RunFailed(
+                f"Another host took over the run in {self.path} while this process gave no heartbeat. {LOCAL_LOCKS}"
+            )
 
     def folder(self, name: str) -> Path:
         (self.path / name).mkdir(exist_ok=True)
@@ -181,19 +172,37 @@ class RunDirectory:
     def log_event(self, event: str, step: int, **details: Any) -> None:
         self.events.append({"time": time.time(), "event": event, "step": step, **details})
 
-    def lock(self, role: str, patience: float = 0.5) -> IO[bytes]:
+    def lock(self, role: str, patience: float = 0.5) -> locks.Lock:
         """Takes the "owner" lock, of whoever answers for the run, or the "writer" lock, of its first process."""
         try:
-            lock = take_lock(self.path / f"{role}.lock", patience)
+            lock = locks.Lock.take(self.path / f"{role}.lock", patience, self.config.elastic.heartbeat_seconds)
         except OSError as error:
             raise WorkbenchError(f"Cannot write to {self.path}: {error.strerror}. Fork the run to train it.") from None
-        if lock is None:
-            raise WorkbenchError(f"Another process is already training in {self.path}. Stop it, or fork the run.")
+        except locks.Held as held:
+            refusal = f"Another process is already training in {self.path}. Stop it, or fork the run."
+            raise WorkbenchError(f"{refusal} {_describe_unseen(held.holder)}".strip()) from None
+        self._locks = [*self._locks[-2:], lock]
         return lock
+
+    def inherit_lock(self, role: str) -> locks.Lock:
+        """Goes on with a lock that the parent process has handed to this one."""
+        self._locks.append(locks.Lock.inherit(self.path / f"{role}.lock"))
+        return self._locks[-1]
+
+    def _is_flocked(self) -> bool:
+        return any(locks.is_flocked(self.path / f"{role}.lock") for role in _ROLES)
+
+    def _find_holder(self) -> locks.Holder | None:
+        silence = self.config.elastic.heartbeat_seconds
+        return next(filter(None, (locks.find_holder(self.path / f"{role}.lock", silence) for role in _ROLES)), None)
 
     @property
     def alive(self) -> bool:
-        return is_locked(self.path / "owner.lock") or is_locked(self.path / "writer.lock")
+        return self._is_flocked() or self._find_holder() is not None
+
+    def describe_locks(self) -> str:
+        """Returns a note if the run's trainer is known only by its heartbeat, and otherwise ""."""
+        return "" if self._is_flocked() else _describe_unseen(self._find_holder())
 
     def written_status(self) -> Status:
         """Returns the status as last written, whether or not its writer lives."""
@@ -222,8 +231,23 @@ class RunDirectory:
             return again
         if status.launcher == "torchrun" and time.time() < status.updated + self.config.elastic.timeout_seconds:
             return dataclasses.replace(status, state="starting", message="Waiting for torchrun to restart the workers.")
-        message = "The trainer was killed, or its disk stopped taking writes. Resume to go on from the last checkpoint."
-        return dataclasses.replace(status, state="failed", message=message)
+        cause = self._explain_death(status)
+        return dataclasses.replace(status, state="failed", message=f"{cause} Resume to go on from the last checkpoint.")
+
+    def _explain_death(self, status: Status) -> str:
+        if hang := self.find_hang():
+            return hang.message
+        if status.launcher == "local" and (crash := last_error(self.path / "logs" / "supervisor.log")):
+            return f"The supervisor ended with {crash}"
+        return "The trainer was killed, or its disk stopped taking writes."
+
+    def find_hang(self) -> hangs.Hang | None:
+        """Returns the hang that has ended the latest workers, if one has."""
+        return hangs.find(self.path, self.events.read(), self.written_status().step, self.config.hooks().values())
+
+    def wants_retry(self) -> bool:
+        """Returns whether the workers have left after a hang, with retries to spare, for their launcher to restart."""
+        return self.written_status().state in ACTIVE and not self.alive and self.find_hang() is not None
 
     def update_status(self, **changes: Any) -> None:
         status = dataclasses.replace(self.written_status(), **changes, updated=time.time())
@@ -252,10 +276,11 @@ class RunDirectory:
         with contextlib.suppress(OSError, RunFailed):
             self.check_in_place()
             (self.path / ".reserve").unlink(missing_ok=True)
-            if final:
+            status = self.written_status()
+            if not final:
+                self.log_event("error", status.step, message=message)
+            elif (status.state, status.message) != ("failed", message):
                 self.set_state("failed", message)
-            else:
-                self.log_event("error", self.written_status().step, message=message)
 
     def profile_folder(self, command: Command) -> Path:
         return self.path / "profiles" / command.id

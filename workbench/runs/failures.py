@@ -26,5 +26,6 @@ def reporting_failure(run: RunDirectory, final: bool, retried: bool = False) -> 
         run.fail(str(error), final)
         raise
     except Exception as error:
-        run.fail(f"{type(error).__name__}: {error}", final and not retried)
+        if not run.find_hang() and run.written_status().state != "stopped":  # or else a peer that left has said why
+            run.fail(f"{type(error).__name__}: {error}", final and not retried)
         raise

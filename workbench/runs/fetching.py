@@ -11,11 +11,10 @@ from workbench.checkpoints.mirror import Damaged, Mirror, Upload, checksum
 from workbench.checkpoints.remote_url import check_url
 from workbench.data import files
 from workbench.errors import WorkbenchError
-from workbench.runs import inputs
+from workbench.runs import code, inputs
 from workbench.runs.directory import RunDirectory
 from workbench.runs.mirror_state import MirrorState, write_state
 from workbench.runs.stored_config import write_config
-from workbench.runs.uploads import code_files
 
 
 def fetch(url: str, directory: str | os.PathLike[str], step: int | None = None) -> Path:
@@ -85,10 +84,13 @@ def _end_at(run: RunDirectory, step: int) -> None:
 
 def _find_missing_inputs(run: RunDirectory) -> Iterator[str]:
     """Yields what the user must put back. Fetching writes nothing outside the run directory."""
-    for name, file in code_files(run).items():
-        copy = run.path / name
+    for file in code.named_files(run.config.hooks().values()):
+        copy = run.path / code.copy_name(file)
         if copy.is_file() and not file.is_file():
-            yield f"The run needs {file}, which is not on this machine. Copy it there from {copy}."
+            yield (
+                f"The run needs {file}, which is not on this machine. Copy it there from {copy}, or write the "
+                "copy's path in its place in config.yaml."
+            )
         elif copy.is_file() and checksum(copy) != checksum(file):
             yield f"{file} differs from the file that the run trained with, which is {copy}."
     for key, paths in {

@@ -9,13 +9,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from workbench.errors import WorkbenchError
 from workbench.runs import inputs
-from workbench.runs.directory import RunDirectory
-from workbench.runs.placement import whole_number
+from workbench.runs.directory import RunDirectory, Status
+from workbench.runs.local_mesh import local_mesh
+from workbench.runs.placement import resolve_placement, whole_number
 from workbench.runs.recovery import read_snapshot
+from workbench.training.build import build_program
 from workbench.training.config import Config
 from workbench.training.schedule import learning_rate
 
@@ -25,10 +28,9 @@ _SCHEDULE_KEYS = {"learning_rate", "schedule", "warmup_steps", "final_fraction",
 _NOTICEABLE_JUMP = 0.01  # of the rate
 
 
-def _check_state_fits(parent: Config, child: Config) -> None:
-    old, new = parent.experiment(), child.experiment()
-    fixed = [key for key in old if key.startswith(_SHAPE_THE_STATE) and key not in _FORKABLE_MODEL_KEYS]
-    if changed := [key for key in fixed if old[key] != new[key]]:
+def _check_state_fits(parent: RunDirectory, child: Config) -> None:
+    changes = inputs.changes_of_substance(parent, child)
+    if changed := [key for key in changes if key.startswith(_SHAPE_THE_STATE) and key not in _FORKABLE_MODEL_KEYS]:
         raise WorkbenchError(
             f"A fork keeps the saved state, so it cannot change {', '.join(changed)}. Create a new run."
         )
@@ -60,6 +62,21 @@ def _with_schedule(parent: Config, child: Config, step: int, cooldown: int | Non
     return child
 
 
+def _check_cools_down(child: RunDirectory, last: Status) -> None:
+    """Refuses a cooldown that the user's own task or optimizer takes no notice of."""
+    cooled = child.config
+    mesh = local_mesh(cooled, resolve_placement(cooled, last, None, None))
+    with jax.set_mesh(None):
+        programs = [build_program(config, mesh) for config in (cooled, cooled.override({"optimizer.cooldown": None}))]
+        if programs[0].updates_as(programs[1]):
+            key = "train.task" if cooled.train.task else "optimizer.factory"
+            raise WorkbenchError(
+                f"{key} has a schedule of its own, so cooldown would not change its learning rate. Have it follow "
+                f"{'config.optimizer.cooldown' if cooled.train.task else 'its argument `schedule`'}, or fork with "
+                "overrides of the settings that it reads."
+            )
+
+
 def fork(
     run: RunDirectory,
     directory: str | os.PathLike[str],
@@ -71,7 +88,8 @@ def fork(
     config = run.config.override({"checkpoint.remote": None}).override(overrides)  # a mirror holds one run
     if cooldown and config.train.steps != run.config.train.steps:
         raise WorkbenchError("cooldown sets train.steps itself. Give one or the other.")
-    _check_state_fits(run.config, config)
+    config = inputs.pin_paths(config)
+    _check_state_fits(run, config)
 
     def fill(folder: Path, chosen: int | None) -> None:
         shutil.rmtree(folder)  # an earlier try's checkpoint may have been pruned while it was copied
@@ -84,6 +102,8 @@ def fork(
             raise WorkbenchError(
                 "The new corpus has other characters than the run's, so the saved tokens do not fit it."
             )
+        if cooldown and (config.train.task or config.optimizer.factory):
+            _check_cools_down(child, run.status())
         if chosen is not None:
             run.store.copy_to(child.store, chosen)
             child.metrics.rewrite([row for row in run.metrics.read() if row["step"] <= chosen])

@@ -42,13 +42,13 @@ def read(run: RunDirectory, config: Config) -> Corpus:
     """Reads the files that `config` names as the release read those of `run`."""
     files = _files(run, config)
     if format1.is_token_file(files):
-        tokens = format1.map_tokens(files[0])
+        tokens: corpus.Tokens = format1.map_tokens(files[0])
     else:
         text = format1.read_text(files)
         is_by_character = config.data.tokenizer == "characters" and not config.model.pretrained
         tokenizer = tokenizers.Characters("".join(sorted(set(text)))) if is_by_character else open_tokenizer(run)
         tokens = tokenizer.encode(text)
-    return Corpus(tokens, format1.fingerprint(tokens), run.recorded("vocabulary") - 1)
+    return Corpus(tokens, format1.fingerprint(tokens), run.recorded("vocabulary") - 1, format1.fingerprint)
 
 
 def is_kept(parent: RunDirectory, config: Config) -> bool:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import uuid
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,10 @@ from workbench import hooks
 from workbench.errors import WorkbenchError
 from workbench.runs import corpora, mirroring, pretrained, retention, steering, stored_config
 from workbench.runs.directory import FORMAT, RunDirectory, local_path
-from workbench.training.config import Config
+from workbench.training.config import HOOK_KEYS, Config
 
 
-def _pin_paths(config: Config) -> Config:
+def pin_paths(config: Config) -> Config:
     """Makes the paths of the data and of the user's files absolute."""
     references = {key: hooks.pin(key, reference) for key, reference in config.hooks().items()}
     return config.override(references | corpora.absolute_paths(config))
@@ -24,10 +25,11 @@ def write_inputs(folder: Path, given: Config, parent: RunDirectory | None = None
 
     A fork names its `parent`, and the `step` at which it left.
     """
-    config = _pin_paths(given) if parent else pretrained.pin(_pin_paths(given))
+    config = pin_paths(given) if parent else pretrained.pin(pin_paths(given))
     record: dict[str, Any] = {"format": FORMAT, "id": uuid.uuid4().hex}
     by_hand = given.origin.overridden | (retention.set_by_hand(parent) if parent else set())
     record["overridden"] = [key for key in retention.KEYS if key in by_hand]
+    record["code"] = hooks.checksums(hooks.present_sources(config.hooks().values()))
     if parent:
         record["parent"] = {"id": parent.record["id"], "directory": str(parent.path), "step": step}
     mirroring.check_remote(config, record["id"])
@@ -68,16 +70,39 @@ def create_or_adopt(directory: str | os.PathLike[str], config: Config) -> Path:
     return path
 
 
+def _has_gone(old: list[str], new: list[str]) -> bool:
+    """Returns whether `old` paths are no longer there, and `new` ones have their names."""
+    same_names = [Path(path).name for path in old] == [Path(path).name for path in new]
+    return same_names and not any(os.path.exists(path) for path in set(old) - set(new))
+
+
+def changes_of_substance(run: RunDirectory, config: Config) -> stored_config.Changes:
+    """Returns how `config` differs from the run's experiment, apart from inputs that have only moved."""
+    changes = stored_config.differences(run.config, config)
+    changes = stored_config.without_moved_code(run.path, run.record, changes)
+    if "model.revision" not in changes and config.model.revision:  # which identifies the weights
+        changes.pop("model.pretrained", None)
+    if "data.tokenizer" in changes and corpora.is_same_tokenizer(run, config):
+        del changes["data.tokenizer"]
+    return changes
+
+
 def _check_same_experiment(run: RunDirectory, config: Config) -> None:
-    different = stored_config.differences(run.config, config)
+    different = changes_of_substance(run, config)
     only_moved = different and different.keys() <= stored_config.DATA_LOCATIONS
     has_a_path = config.data.path or "data.path" not in different
     if only_moved and has_a_path and not config.train.task and corpora.is_same_corpus(run, config):
         return
+    if only_moved and config.train.task and all(_has_gone(*change) for change in different.values()):
+        warnings.warn("The task's data has moved. The run cannot check that it is the same data.", stacklevel=5)
+        return
     if different:
         changes = "; ".join(f"{key} is {old!r} there and {new!r} here" for key, (old, new) in different.items())
+        moved = (
+            " A file that has moved must be unchanged when it is first given." if different.keys() & HOOK_KEYS else ""
+        )
         raise WorkbenchError(
-            f"{run.path} holds a different experiment: {changes}. Use a new directory, or fork the run."
+            f"{run.path} holds a different experiment: {changes}. Use a new directory, or fork the run.{moved}"
         )
 
 
@@ -90,7 +115,7 @@ def _has_usable_config(run: RunDirectory) -> bool:
 
 def adopt_config(run: RunDirectory, given: Config) -> None:
     """Checks that `given` is the run's experiment, and stores its placement, checkpoint and elastic keys."""
-    config = stored_config.as_created(pretrained.pin(_pin_paths(given), run), run.record)
+    config = stored_config.as_created(pretrained.pin(pin_paths(given), run), run.record)
     config = config.override({"model.vocab_size": config.model.vocab_size or run.config.model.vocab_size})
     _check_same_experiment(run, config)
     overridden_before = retention.set_by_hand(run)

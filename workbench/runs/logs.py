@@ -15,6 +15,8 @@ from workbench.errors import WorkbenchError
 _SAMPLE_BLOCKS = 24
 _BLOCK_BYTES = 64 * 1024
 _LINES_AT_ONCE = 4096
+_SHOWN_LINES = 3
+_SHOWN_CHARACTERS = 1000
 
 
 def write_atomically(path: Path, text: str, durable: bool = False) -> None:
@@ -39,6 +41,23 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise WorkbenchError(f"{path} is damaged: it holds no JSON object.")
     return content
+
+
+def last_error(output: Path, start: int = 0) -> str:
+    """Returns what a process last wrote to its `output` after byte `start`: an exception, or else a few lines."""
+    try:
+        with output.open("rb") as file:
+            file.seek(max(start, output.stat().st_size - _BLOCK_BYTES))
+            text = file.read().decode(errors="replace")
+    except OSError:
+        return ""
+    _, has_traceback, ending = text.rpartition("Traceback (most recent call last):")
+    lines = [line for line in ending.splitlines() if line.strip()]
+    if not has_traceback:
+        return " ".join(lines[-_SHOWN_LINES:])[-_SHOWN_CHARACTERS:]
+    frames = [line.strip() for line in lines if line.startswith("  File ")]
+    exception = " ".join(line for line in lines if not line.startswith(" "))[:_SHOWN_CHARACTERS]
+    return f"{exception} ({frames[-1]})" if frames else exception
 
 
 class Log:
@@ -105,6 +124,10 @@ class Log:
         with self.path.open("rb") as file:
             lines = os.pread(file.fileno(), _BLOCK_BYTES, max(start, 0)).split(b"\n")
         return lines[1:-1] if start > 0 else lines[:-1]
+
+    def recent(self) -> list[dict[str, Any]]:
+        """Returns the last few hundred rows, without reading the rest."""
+        return self._parse_all(self._block(size - _BLOCK_BYTES)) if (size := self._size()) else []
 
     def last(self) -> dict[str, Any] | None:
         """Returns the last whole row, without reading the rest."""

@@ -18,10 +18,13 @@ from workbench.runs import moves
 from workbench.runs.command_queue import CommandQueue
 from workbench.runs.commands import Command
 from workbench.runs.corpora import open_batches
+from workbench.runs.dispatch import Dispatcher
 from workbench.runs.placed import Placed
 from workbench.runs.recorder import Recorder
 from workbench.runs.recovery import load_state
 from workbench.runs.saves import Saves
+from workbench.runs.stacks import line_of_function
+from workbench.runs.watchdog import Watchdog
 from workbench.runs.workers.group import Group
 from workbench.sharding.mesh import make_mesh
 from workbench.training.build import build_program
@@ -37,6 +40,17 @@ class _Trace:
     last_step: int
 
 
+def _with_held_out(metrics: dict[str, float], held_out: dict[str, float]) -> dict[str, float]:
+    """A name that the step gave too gets `val_` before it, as often as it takes to be new."""
+    merged = held_out | metrics
+    for name in sorted(held_out.keys() & metrics.keys()):
+        column = name
+        while column in merged:
+            column = f"val_{column}"
+        merged[column] = held_out[name]
+    return metrics | merged
+
+
 class Loop:
     """Trains one process's part of a run. All processes decide together.
 
@@ -47,6 +61,7 @@ class Loop:
     def __init__(
         self,
         group: Group,
+        watchdog: Watchdog,
         until: int | None,
         idle_seconds: float,
         progress: bool = False,
@@ -56,6 +71,9 @@ class Loop:
         """An `elastic` launcher restarts the group after a signal. A `supervised` group can ask for other processes."""
         self.group, self.run, self.config = group, group.run, group.run.config
         self.signal: int | None = None
+        self._watchdog = watchdog
+        self._dispatcher = Dispatcher(watchdog.check)
+        self._has_only_stepped = False
         self._until = until
         self._idle_seconds = idle_seconds
         self._after_signal = "starting" if elastic else None
@@ -70,6 +88,7 @@ class Loop:
         self._compiler = concurrent.futures.ThreadPoolExecutor(1, "resize")
         self._record = Recorder(self.run, group.leader, progress)
         self._saves = Saves(group, self._record)
+        watchdog.is_excused = lambda: bool((move := self._move) and not move.compiling.done())
 
     def train(self, mesh: Mesh, rehearse: bool = False) -> str:
         """Returns the state that it left the run in. That is "starting" if the group must be formed anew."""
@@ -92,6 +111,7 @@ class Loop:
                     self._answer(self._ended_by)
                 return end
             finally:
+                self._dispatcher.close()
                 self._saves.close()  # a save of an earlier, good step still completes
                 self._compiler.shutdown(cancel_futures=True)
                 self._record.close()
@@ -105,6 +125,8 @@ class Loop:
             if number == self.signal == signal.SIGINT:
                 raise KeyboardInterrupt
             self.signal = number
+            if number == signal.SIGTERM:
+                self._watchdog.note_stop()
 
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, remember) for number in numbers}
@@ -119,7 +141,8 @@ class Loop:
         self._record.state(state, self.step, self._until, message)
 
     def _new_placement(self, mesh: Mesh) -> Placed:
-        return Placed(build_program(self.config, mesh, self._corpus))
+        program = build_program(self.config, mesh, self._corpus, self._watchdog.watching)
+        return Placed(program, self._watchdog, self._dispatcher)
 
     def _prepare(self, mesh: Mesh, rehearse: bool) -> None:
         began = time.perf_counter()
@@ -136,6 +159,9 @@ class Loop:
         self._record.event("compiled", self.step, seconds=time.perf_counter() - began)
         self.group.meet("restore and compile")
         self._record.placement(self._placed, self.group.size, self.step)
+        self._watchdog.placed(mesh.size, self.run.metrics.recent())
+        if self.config.train.task:
+            self._watchdog.step_line = line_of_function(self._placed.program.task.step)
         edited = self._record.note_code(self.step, self._placed.code)
         if self._until is not None and self._until <= self.step < self.config.train.steps:
             self._pause()
@@ -147,14 +173,18 @@ class Loop:
         checkpoint = self.config.checkpoint
         number = self.step + 1
         metrics = self._placed.take_step(number)
-        if number % train.eval_every == 0 or number == train.steps:
-            held_out = self._placed.evaluate()
-            metrics |= {f"val_{name}" if name in metrics else name: value for name, value in held_out.items()}
+        self._watchdog.note_step(metrics["seconds"])
+        evaluates = number % train.eval_every == 0 or number == train.steps
+        saves = any(number % period == 0 for period in (checkpoint.every, checkpoint.keep_every) if period)
+        self._has_only_stepped = not (evaluates or saves or self._trace)
+        if evaluates:
+            metrics = _with_held_out(metrics, self._placed.evaluate())
+        self.run.check_in_place()
         self.step = number
         self._record.metrics(number, metrics, self._placed)
         if self._trace and number >= self._trace.last_step:
             self._end_trace()
-        if any(number % period == 0 for period in (checkpoint.every, checkpoint.keep_every) if period):
+        if saves:
             self._saves.save(self._placed, self.step, wait=False)
 
     def _boundary(self) -> str | None:
@@ -165,7 +195,7 @@ class Loop:
             return "finished"
         if self._paused_at is None and self._until is not None and self.step >= self._until:
             self._pause()
-        votes = self.group.exchange(self._vote())
+        votes = self._exchange(self._vote())
         if received := next((vote["signal"] for vote in votes if vote["signal"]), None):
             self.signal = received
             return self._after_signal or ("paused" if received == signal.SIGINT else "stopped")
@@ -176,6 +206,13 @@ class Loop:
         elif votes[0]["idle"] and not self._move:
             return "paused"
         return None
+
+    def _exchange(self, vote: dict[str, Any]) -> list[dict[str, Any]]:
+        """This collective can hang as a step can. It is watched unless another process may be busy with more."""
+        is_watched = self._has_only_stepped and self._paused_at is None and self.group.size > 1
+        self._has_only_stepped = False
+        with self._watchdog.watching(self.step + 1, on_devices=True) if is_watched else contextlib.nullcontext():
+            return self.group.exchange(vote)
 
     def _vote(self) -> dict[str, Any]:
         """Returns what this process knows at a boundary. Only the leader reads commands."""
@@ -212,6 +249,7 @@ class Loop:
             self._queue.overrule(command)
         match command.name:
             case "stop":
+                self._watchdog.note_stop()
                 self._ended_by = command
                 return "stopped"
             case "regroup" if training:
@@ -269,7 +307,7 @@ class Loop:
 
     def _compile(self, command: Command) -> Placed:
         stays = command.mesh in (None, self._placed.mesh_text)
-        if hooks.checksums(self.config.hooks().values()) != self._placed.code:
+        if hooks.present_sources(self.config.hooks().values()) != self._placed.code:
             self._place.cache_clear()
         elif stays:
             return self._placed
@@ -287,6 +325,7 @@ class Loop:
         placed = move.compiling.result()
         if placed is not self._placed:
             self._placed = placed
+            self._watchdog.placed(placed.mesh.size)
             self._record.placement(placed, self.group.size, self.step)
         edited = self._record.note_code(self.step, placed.code)
         if move.resumes:

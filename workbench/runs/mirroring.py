@@ -5,9 +5,10 @@ import dataclasses
 import threading
 import time
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from workbench.checkpoints.mirror import Claim, Damaged, Mirror
+from workbench.checkpoints.mirror import Damaged, Mirror
 from workbench.checkpoints.remote_files import Unreachable, check_protocol, name_cause
 from workbench.checkpoints.store import KEEP
 from workbench.errors import RunFailed, WorkbenchError
@@ -18,41 +19,55 @@ from workbench.training.config import Config
 
 __all__ = ["Mirroring", "catch_up", "check_remote", "describe_mirror", "mirrored_step"]
 
+T = TypeVar("T")
 CHECK_SECONDS = 10.0
 FIRST_RETRY_SECONDS = 1.0
 LAST_RETRY_SECONDS = 30.0
 SLOW_SECONDS = 60.0
+SURVEY_SECONDS = 60.0  # how often an idle mirror is looked at
+
+
+def _ask(url: str, question: Callable[[Mirror], T]) -> T | Unreachable:
+    """Returns the mirror's answer, or why there was none within a few seconds."""
+    answers: list[T | Unreachable] = []
+
+    def ask() -> None:
+        try:
+            answers.append(question(Mirror(url)))
+        except Unreachable as error:
+            answers.append(error)
+
+    check_protocol(url)
+    asking = threading.Thread(target=ask, name="mirror", daemon=True)
+    asking.start()
+    asking.join(CHECK_SECONDS)
+    return answers[0] if answers else Unreachable(f"{url} does not answer.")
 
 
 def check_remote(config: Config, run_id: str | None) -> None:
     """Raises if the run `run_id` cannot have `checkpoint.remote` as its mirror. A store that is down gets a warning."""
-    url = config.checkpoint.remote
-    if not url:
+    if not (url := config.checkpoint.remote):
         return
-    check_protocol(url)
-    answers: list[Claim | None | Unreachable] = []
-
-    def ask() -> None:
-        try:
-            answers.append(Mirror(url).claim())
-        except Unreachable as error:
-            answers.append(error)
-
-    asking = threading.Thread(target=ask, name="mirror", daemon=True)
-    asking.start()
-    asking.join(CHECK_SECONDS)
-    answer = answers[0] if answers else Unreachable(f"{url} does not answer.")
+    answer = _ask(url, Mirror.claim)
     if isinstance(answer, Unreachable):
         warnings.warn(f"{answer} The run will keep trying while it trains.", stacklevel=2)
     else:
         check_same_run(url, answer, run_id)
 
 
+def _is_behind(run: RunDirectory, url: str) -> bool:
+    steps = run.store.steps()
+    state = read_state(run)
+    if state.step != max(steps, default=None) or state.problem:
+        return True
+    uploads = _ask(url, Mirror.whole_uploads)
+    return not isinstance(uploads, Unreachable) and not {upload.step for upload in uploads}.issuperset(steps)
+
+
 def catch_up(run: RunDirectory, newly_kept: bool = False) -> None:
     """Uploads what the mirror lacks of a run that has nothing to train, with the usual limit."""
-    newest = max(run.store.steps(), default=None)
-    state = read_state(run)
-    if run.config.checkpoint.remote and (state.step != newest or state.problem or newly_kept) and not run.alive:
+    url = run.config.checkpoint.remote
+    if url and not run.alive and (newly_kept or _is_behind(run, url)):
         with run.lock("owner"):
             Mirroring(run).close()
 
@@ -73,6 +88,7 @@ class Mirroring:
         self._busy_since: float | None = None
         self._sent_newest = False
         self._problem = ""
+        self._damage = ""  # a problem that stands until the next upload
         self._closing = False
         self._abandoned = False
         self._thread = threading.Thread(target=self._work, name="mirror", daemon=True)
@@ -126,15 +142,14 @@ class Mirroring:
     def _work(self) -> None:
         delay = FIRST_RETRY_SECONDS
         while not self._abandoned:
+            is_last = self._closing and not self._waiting
             try:
-                self._busy_since = time.monotonic()
-                self._uploader.hold_claim()
-                if not self._waiting:
-                    self._report("")
-                while (step := self._next_step()) is not None:
-                    self._send(step)
-                    delay = FIRST_RETRY_SECONDS
-                return
+                self._catch_up()
+                delay = FIRST_RETRY_SECONDS
+                if is_last and not self._waiting:
+                    return
+                self._wait_for_work()
+                continue
             except _Abandoned:
                 return
             except Taken as error:
@@ -144,8 +159,34 @@ class Mirroring:
             except Exception as error:
                 is_ours = isinstance(error, WorkbenchError)
                 self._report(str(error) if is_ours else f"An upload failed ({name_cause(error)}).")
+            if is_last and not self._waiting:
+                return
             self._rest(delay)
             delay = min(2 * delay, LAST_RETRY_SECONDS)
+
+    def _catch_up(self) -> None:
+        """Compares the mirror with the run's checkpoints, uploads one that it lacks, and prunes it."""
+        self._busy_since = time.monotonic()
+        if lost := self._uploader.survey():
+            with self._changed:
+                self._waiting.update(self._run.store.steps())
+            self._report(
+                f"The mirror no longer has the checkpoint of step {max(lost)}, so it has been deleted or replaced. "
+                "Every checkpoint that the run keeps is being sent again."
+            )
+        while (step := self._next_step()) is not None and not self._send(step):
+            pass
+        try:
+            self._uploader.prune()
+        except Unreachable as error:
+            self._report(f"{error} Uploads go on, but old checkpoints stay there. Allow deletions, or it will fill up.")
+        else:
+            self._report(self._damage)
+
+    def _wait_for_work(self) -> None:
+        with self._changed:
+            self._busy_since = None
+            self._changed.wait_for(lambda: self._waiting or self._closing, SURVEY_SECONDS)
 
     def _rest(self, seconds: float) -> None:
         with self._changed:
@@ -158,33 +199,32 @@ class Mirroring:
         return bool(every and step % every == 0) or (self._run.store.folder(step) / KEEP).exists()
 
     def _next_step(self) -> int | None:
-        """Waits for a step to send. The newest and the kept take turns, so that neither starves the other."""
+        """Returns a step to send. The newest and the kept take turns, so that neither starves the other."""
         with self._changed:
-            self._busy_since = None
-            self._changed.wait_for(lambda: self._waiting or self._closing)
             if not self._waiting:
                 return None
-            kept = [step for step in self._waiting if self._is_kept(step)]
-            step = min(kept) if kept and self._sent_newest else max(self._waiting)
-            self._sent_newest = step == max(self._waiting)
+            newest = max(self._waiting)
+            step = next(filter(self._is_kept, sorted(self._waiting)), newest) if self._sent_newest else newest
+            self._sent_newest = step == newest
             self._waiting.remove(step)
-            self._busy_since = time.monotonic()
             return step
 
-    def _send(self, step: int) -> None:
+    def _send(self, step: int) -> bool:
+        """Returns whether it uploaded the step. One that is there already, pruned or damaged is passed over."""
         folder = self._run.store.folder(step)
-        if not folder.exists():  # pruned while it waited
-            return
         try:
-            self._uploader.send(step)
+            uploaded = folder.exists() and self._uploader.send(step)
         except Exception as error:
             is_local = isinstance(error, (Damaged, OSError, RunFailed))
             if is_local and not folder.exists():
-                return
+                return False
             if isinstance(error, Damaged):
-                self._report(str(error))
-                return
+                self._damage = str(error)
+                self._report(self._damage)
+                return False
             with self._changed:
                 self._waiting.add(step)
             raise
-        self._report("")
+        if uploaded:
+            self._damage = ""
+        return uploaded

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from workbench import runtime
-from workbench.runs import stored_config
+from workbench import hooks, runtime
+from workbench.runs import code, stored_config
 from workbench.runs.directory import RunDirectory
 from workbench.runs.event_files import EventFiles
 from workbench.runs.logs import write_atomically
@@ -22,6 +22,7 @@ class Recorder:
 
     Attributes:
       row: The latest row of metrics.
+      trained_by: The user's files that took that step, if this process took it.
     """
 
     def __init__(self, run: RunDirectory, leader: bool, progress: bool):
@@ -30,6 +31,7 @@ class Recorder:
         self._progress = Progress(run.config, progress)
         self._event_files = EventFiles(run.path / "tensorboard") if run.config.train.tensorboard and leader else None
         self.row: dict[str, Any] | None = None
+        self.trained_by: dict[str, bytes] = {}
 
     def event(self, name: str, step: int, **details: Any) -> None:
         if self._leader:
@@ -57,13 +59,12 @@ class Recorder:
         if self._event_files:
             self._event_files.start(kept)
 
-    def note_code(self, step: int, now: dict[str, str]) -> str:
+    def note_code(self, step: int, sources: dict[str, bytes]) -> str:
         """Records the checksums of the user's files. Returns a warning if one has changed, or else ""."""
         if not self._leader:
             return ""
-        before: dict[str, str] = {}
-        for event in self._run.events.read() if now else []:
-            before |= event.get("checksums", {})
+        now = hooks.checksums(sources)
+        before = code.latest_checksums(self._run.events.read() if now else [])
         changed = [file for file in now if before.get(file, now[file]) != now[file]]
         if changed:
             message = f"{' and '.join(changed)} changed since the run last trained. It goes on with the new code."
@@ -88,6 +89,7 @@ class Recorder:
             return
         tokens = (self.row["tokens"] if self.row else 0) + placed.program.tokens_per_step
         self.row = {"step": step, **values, "devices": placed.mesh.size, "tokens": tokens, "time": time.time()}
+        self.trained_by = placed.code
         self._run.metrics.append(self.row)
         self._run.update_status(step=step)
         self._progress.show(self.row)

@@ -148,16 +148,9 @@ class Run:
         Returns:
           Where the run stands afterwards.
         """
-        from workbench.runs.local_mesh import local_mesh
-        from workbench.runs.workers import worker
-        from workbench.sharding.mesh import with_auto_axes
+        from workbench.runs.workers import inline
 
-        until = whole_number("until", until, 0)
-        placement = resolve_placement(self.files.reload_config(), self.status, devices, mesh)
-        steering.retire_idle_workers(self.files)  # they hold the accelerators that this process is about to open
-        target = with_auto_axes(local_mesh(self.config, placement))
-        if steering.make_way(self.files, until):
-            worker.train_here(self.files, target, until, progress)
+        inline.train(self.files, whole_number("until", until, 0), devices, mesh, progress)
         return self.status
 
     def start(self, until: int | None = None, devices: Any = None, mesh: Any = None, processes: int = 1) -> Status:

@@ -42,7 +42,8 @@ class Saves:
         began = time.perf_counter()
         is_new = self._saved != step
         if is_new:
-            publish = functools.partial(self._publish, step, self._record.row)
+            placed.check_finite(step)
+            publish = functools.partial(self._publish, step, self._record.row, self._record.trained_by or placed.code)
             self._saver.start(placed.program.to_stored(placed.state), step, publish)
             self._saved = step
         if wait:
@@ -53,13 +54,15 @@ class Saves:
         if is_new:
             self._record.event("saving", step, seconds=time.perf_counter() - began)
 
-    def _publish(self, step: int, row: dict[str, Any] | None, files: dict[str, Any], hosts: list[str]) -> None:
+    def _publish(
+        self, step: int, row: dict[str, Any] | None, code: dict[str, bytes], files: dict[str, Any], hosts: list[str]
+    ) -> None:
         """Publishes a staged checkpoint, and only then reports it and prunes older ones."""
         run = self._run
         policy = run.config.checkpoint
         run.check_in_place()
         flush(run.metrics.path)
-        run.store.publish(step, row, files)
+        run.store.publish(step, row, files, code)
         run.log_event("checkpoint", step, hosts=hosts)
         self._mirror(step)
         try:

@@ -4,6 +4,7 @@ A command goes to the run's workers. If there are none, or they end without hear
 """
 
 import contextlib
+import math
 import time
 import uuid
 import warnings
@@ -18,6 +19,7 @@ from workbench.runs.placement import Placement, whole_number
 from workbench.runs.workers import occupancy, supervisor
 
 POLL_SECONDS = 0.02
+STOP_MARGIN_SECONDS = 30.0  # past the limit that the workers and their supervisor keep themselves
 
 
 @contextlib.contextmanager
@@ -35,7 +37,16 @@ def _listening(run: RunDirectory) -> bool:
     return run.alive or run.status().state in ACTIVE
 
 
-def send(run: RunDirectory, command: Command) -> bool:
+def _rest(run: RunDirectory, deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise WorkbenchError(
+            f"The processes of the run in {run.path} have not ended within elastic.stop_timeout_seconds, so they are "
+            "frozen or suspended. Kill them. The checkpoints are intact."
+        )
+    time.sleep(POLL_SECONDS)
+
+
+def send(run: RunDirectory, command: Command, deadline: float = math.inf) -> bool:
     """Posts a command and waits for its effect. Returns False if no workers heard it, and raises if they refused."""
     queue = CommandQueue(run)
     while _listening(run):
@@ -44,7 +55,7 @@ def send(run: RunDirectory, command: Command) -> bool:
             try:
                 queue.post(command)
                 while queue.is_open(command) and _listening(run):
-                    time.sleep(POLL_SECONDS)
+                    _rest(run, deadline)
             finally:
                 refusal = queue.collect(command)
         if not refusal:
@@ -57,10 +68,10 @@ def send(run: RunDirectory, command: Command) -> bool:
     return False
 
 
-def _wait_for_exit(run: RunDirectory) -> None:
+def _wait_for_exit(run: RunDirectory, deadline: float = math.inf) -> None:
     """Waits until workers that are leaving have left, or another client has started new ones."""
     while run.alive and run.status().state not in ACTIVE:
-        time.sleep(POLL_SECONDS)
+        _rest(run, deadline)
 
 
 def arrived(run: RunDirectory, step: int | None) -> Status | None:
@@ -90,7 +101,7 @@ def make_way(run: RunDirectory, until: int | None) -> bool:
         warnings.warn(
             f"The run ended at step {run.config.train.steps}. To extend it, fork it with more steps: "
             f"run.fork(DIR, overrides={{'train.steps': {until}}}), or workbench fork RUN DIR train.steps={until}.",
-            stacklevel=3,
+            stacklevel=4,
         )
     status = run.status()
     newest = max(run.store.steps(), default=-1)
@@ -115,8 +126,9 @@ def checkpoint(run: RunDirectory) -> None:
 
 
 def stop(run: RunDirectory) -> None:
-    if send(run, Command("stop")):
-        _wait_for_exit(run)
+    deadline = time.monotonic() + run.config.stop_limit + STOP_MARGIN_SECONDS
+    if send(run, Command("stop"), deadline):
+        _wait_for_exit(run, deadline)
     elif run.status().state == "paused":  # its workers had left already
         with _writing(run), run.lock("owner"):
             run.set_state("stopped")

@@ -8,21 +8,34 @@ import yaml
 
 from workbench import settings
 from workbench.errors import WorkbenchError
+from workbench.runs import code
 from workbench.runs.logs import write_atomically
-from workbench.training.config import Config
+from workbench.training.config import HOOK_KEYS, Config
 
+Changes = dict[str, tuple[Any, Any]]
 DATA_LOCATIONS = {"data.path", "data.validation_path"}
+# The first release of format 2 refuses these keys. They are stored only where they are used.
+_LATER_KEYS = {"elastic": ("step_timeout_seconds", "stop_timeout_seconds")}
+
+
+def _stored_values(config: Config) -> dict[str, Any]:
+    values = config.model_dump(mode="json")
+    in_use = config.model_dump(exclude_defaults=True)
+    for section, keys in _LATER_KEYS.items():
+        for key in set(keys) - set(in_use.get(section, ())):
+            del values[section][key]
+    return values
 
 
 def write_config(folder: Path, config: Config, record: dict[str, Any]) -> None:
-    values = config.model_dump(mode="json")
+    values = _stored_values(config)
     text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)
     write_atomically(folder / "config.yaml", text, durable=True)
     write_record(folder, config, record)
 
 
 def write_record(folder: Path, config: Config, record: dict[str, Any]) -> None:
-    pinned = record | {"config": config.model_dump(mode="json")}
+    pinned = record | {"config": _stored_values(config)}
     write_atomically(folder / "run.json", json.dumps(pinned, indent=1), durable=True)
 
 
@@ -42,10 +55,16 @@ def pinned_config(folder: Path, record: dict[str, Any]) -> Config | None:
     return settings.validate(Config, record["config"], None, folder / "run.json")
 
 
-def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+def differences(old: Config, new: Config) -> Changes:
     """Returns the keys in which two experiments differ, with both values."""
     before, after = old.experiment(), new.experiment()
     return {key: (before[key], after[key]) for key in before if before[key] != after[key]}
+
+
+def without_moved_code(folder: Path, record: dict[str, Any], changes: Changes) -> Changes:
+    """Leaves out the keys that name the same function of the same file, at another path."""
+    moved = [key for key in HOOK_KEYS if key in changes and code.has_only_moved(folder, record, *changes[key])]
+    return {key: change for key, change in changes.items() if key not in moved}
 
 
 def _missing_keys(values: dict[str, Any], pinned: Config | None) -> list[str]:
@@ -67,7 +86,7 @@ def read_config(folder: Path, record: dict[str, Any]) -> Config:
     config = as_created(settings.validate(Config, values, None, path), record)
     if missing := _missing_keys(values, pinned):
         raise WorkbenchError(f"{path} has been cut short: it lacks {', '.join(missing)}. {remedy}")
-    edits = differences(pinned, config) if pinned else {}
+    edits = without_moved_code(folder, record, differences(pinned, config)) if pinned else {}
     if not config.train.task:  # the corpus may move, since its fingerprint is checked
         edits = {key: change for key, change in edits.items() if key not in DATA_LOCATIONS}
     if edits:

@@ -2,22 +2,25 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from workbench import hooks
 from workbench.checkpoints.manifest import MANIFEST, read_manifest
 from workbench.checkpoints.mirror import Claim, Damaged, Mirror, Piece, Upload, checksum
+from workbench.checkpoints.remote_files import Unreachable
 from workbench.checkpoints.store import KEEP, CheckpointStore
 from workbench.errors import WorkbenchError
+from workbench.runs import code
 from workbench.runs.directory import RunDirectory
 from workbench.runs.mirror_state import MirrorState, read_state
 
 LOGS = ("metrics.jsonl", "events.jsonl")
 LOG_PIECE_BYTES = 2**20
+_REMEMBERED_CLAIMS = 8  # a mirror that was away, as on a disk that was not mounted, comes back with an older one
 
 
 class Taken(WorkbenchError):
@@ -32,18 +35,15 @@ def check_same_run(url: str, claim: Claim | None, run_id: str | None) -> None:
         )
 
 
-def code_files(run: RunDirectory) -> dict[str, Path]:
-    """Returns the Python files that the config names, by where a fetched run has its copies."""
-    references = [name for name in run.config.hooks().values() if name.rpartition(":")[0].endswith(".py")]
-    files = [file for file in map(hooks.source_file, references) if file]
-    return {f"code{file.as_posix()}": file for file in files}
-
-
 def _link_or_copy(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except OSError:
         shutil.copyfile(source, target)
+
+
+def _identity(checkpoint: Path) -> str:
+    return checksum(checkpoint / MANIFEST)[:16]
 
 
 class Uploader:
@@ -57,12 +57,15 @@ class Uploader:
         self._connected: Mirror | None = None
         self._token = uuid.uuid4().hex
         self._claim: Claim | None = None
-        self._newest: Upload | None = None
+        self._there: dict[int, Upload] = {}  # the mirror's latest upload of each step
+        self._marked: set[Upload] = set()
+        self._confirmed: dict[int, Upload] = {}  # those that are known to be this directory's checkpoints
         self._shared: dict[str, list[Piece]] = {}
         self._shared_bytes = dict.fromkeys(LOGS, 0)
+        self._owes_pruning = bool(read_state(run).problem)
         # Read now, since these are what trains. A later slip of an editor must not reach the mirror.
-        small = {name: run.path / name for name in ("run.json", "config.yaml")} | code_files(run)
-        self._as_started = {name: file.read_bytes() for name, file in small.items() if file.is_file()}
+        files = [run.path / name for name in ("run.json", "config.yaml")]
+        self._as_started = {file.name: file.read_bytes() for file in files if file.is_file()}
 
     @property
     def _mirror(self) -> Mirror:
@@ -76,20 +79,22 @@ class Uploader:
             return self._claim
         state = read_state(self._run)
         self._check_successor(found, state)
-        number = found.number if found else state.claim
+        number = max(found.number if found else 0, state.claim)
         token = self._token
         claim = Claim(number + 1, self._run.record["id"], token)
         # Noted first, so that a claim whose answer is lost, or which a kill follows, is still known as ours.
-        self._note(tokens=sorted({*state.tokens, token}))
+        earlier = [each for each in state.tokens if each != token]
+        self._note(tokens=[*earlier, token])
         if not self._mirror.take(claim):
             self._check_successor(self._mirror.claim(), MirrorState(tokens=[token], serial=state.serial))
-        steps = [upload.step for upload in self._mirror.uploads()]
-        self._note(claim=claim.number, tokens=[token], **({} if steps else {"step": None}))
+        self._note(claim=claim.number, tokens=[*earlier, token][-_REMEMBERED_CLAIMS:])
         self._claim = claim
-        self._newest = None
+        self._forget_shared()
+        return claim
+
+    def _forget_shared(self) -> None:
         self._shared = {}
         self._shared_bytes = dict.fromkeys(LOGS, 0)
-        return claim
 
     def _check_successor(self, found: Claim | None, state: MirrorState) -> None:
         check_same_run(self._url, found, self._run.record["id"])
@@ -100,21 +105,50 @@ class Uploader:
                 "is not mirrored. Fetch the run again, or give this copy a checkpoint.remote of its own."
             )
 
-    def send(self, step: int) -> None:
-        """Makes sure that the mirror has `step`. Raises `Damaged` if the local checkpoint is."""
-        claim = self.hold_claim()
-        with self._held_back(step) as held:
-            identity = checksum(held.folder(step) / MANIFEST)[:16]
-            there = [upload for upload in self._mirror.uploads() if upload.step == step]
-            is_there = bool(there) and there[-1].identity == identity
-            upload = there[-1] if is_there else self._upload(held, step, claim, identity)
-        if (self._run.store.folder(step) / KEEP).exists():
+    def survey(self) -> set[int]:
+        """Claims the mirror and lists it. Returns the steps that it was known to have, and has lost."""
+        self.hold_claim()
+        whole = self._mirror.whole_uploads()
+        self._there = {upload.step: upload for upload in whole}
+        self._marked = set(self._mirror.kept())
+        lost = {step for step, upload in self._confirmed.items() if self._there.get(step) != upload}
+        for step in lost:
+            del self._confirmed[step]
+        if (newest := read_state(self._run).step) is not None and newest not in self._there:
+            lost.add(newest)
+            self._note(step=max(self._confirmed, default=None))
+        return lost
+
+    def send(self, step: int) -> bool:
+        """Makes sure that the mirror has `step`, as of the last survey. Returns whether that took an upload.
+
+        Raises:
+          Damaged: If the local checkpoint is.
+        """
+        folder = self._run.store.folder(step)
+        upload = self._there.get(step)
+        is_there = upload is not None and (folder / MANIFEST).exists() and upload.identity == _identity(folder)
+        if upload is None or not is_there:
+            upload = self._upload(step)
+            self._owes_pruning = True
+        if (folder / KEEP).exists() and upload not in self._marked:
             self._mirror.keep(upload)
-        if not self._newest or upload > self._newest:
-            self._newest = upload
+        if step >= max(self._confirmed, default=step):
             self._note(step=step)
-        if not is_there and self._newest.claim == claim.number:  # only an upload of our own is known to be good
-            self._mirror.prune(self._newest, self._policy.keep, self._policy.keep_every)
+        self._confirmed[step] = upload
+        return not is_there
+
+    def prune(self) -> None:
+        """Deletes what the settings do not keep, once an upload has made that safe or an earlier try has failed."""
+        if not self._owes_pruning or not self._confirmed:
+            return
+        newest = self._confirmed[max(self._confirmed)]
+        try:
+            self._mirror.prune(newest, self._policy.keep, self._policy.keep_every)
+        finally:
+            left = set(self._mirror.uploads())
+            self._confirmed = {step: upload for step, upload in self._confirmed.items() if upload in left}
+        self._owes_pruning = False
 
     @contextlib.contextmanager
     def _held_back(self, step: int) -> Iterator[CheckpointStore]:
@@ -130,19 +164,40 @@ class Uploader:
         finally:
             shutil.rmtree(held.root, ignore_errors=True)
 
-    def _upload(self, held: CheckpointStore, step: int, claim: Claim, identity: str) -> Upload:
-        upload = Upload(step, claim.number, read_state(self._run).serial + 1, identity)
-        self._note(serial=upload.serial)
+    def _upload(self, step: int) -> Upload:
+        claim = self.hold_claim()
+        with self._held_back(step) as held:
+            upload = Upload(step, claim.number, read_state(self._run).serial + 1, _identity(held.folder(step)))
+            self._note(serial=upload.serial)
+            self._make_room(claim)
+            try:
+                self._put_and_commit(held, upload, claim)
+            except Unreachable:
+                self._make_room(claim)
+                raise
+        return upload
+
+    def _make_room(self, claim: Claim) -> None:
+        """The remains of failed uploads would fill a store for good. If it refuses, pruning reports that."""
+        self._note()
+        with contextlib.suppress(Unreachable):
+            self._mirror.clear_remains(claim.number)
+
+    def _put_and_commit(self, held: CheckpointStore, upload: Upload, claim: Claim) -> None:
         files = self._put_run_files(upload)
-        for name in [*read_manifest(held.folder(step))["files"], MANIFEST]:
+        references = self._run.config.hooks().values()
+        trained = code.that_trained(held.read_code(upload.step), references, self._run.events.read(), upload.step)
+        for path, source in trained.items():
+            files[code.copy_name(path)] = [self._mirror.put(upload, source)]
+        for name in [*read_manifest(held.folder(upload.step))["files"], MANIFEST]:
             self._note()  # raises once training has given up on this upload
-            file = held.folder(step) / name
+            file = held.folder(upload.step) / name
             files[file.relative_to(held.root).as_posix()] = [self._mirror.put(upload, file)]
-        if self.hold_claim() != claim:
-            raise WorkbenchError(f"{self._url} was emptied during an upload.")
+        if self.hold_claim() != claim or self._mirror.lacks(upload, itertools.chain(*files.values())):
+            self._forget_shared()
+            raise WorkbenchError(f"Files at {self._url} were deleted, and are being sent again.")
         self._note()
         self._mirror.commit(upload, files)
-        return upload
 
     def _put_run_files(self, upload: Upload) -> dict[str, list[Piece]]:
         root = self._run.path

@@ -18,6 +18,7 @@ from jax.sharding import Mesh, NamedSharding
 from workbench import runtime
 from workbench.collectives import absent
 from workbench.collectives.audit import audit
+from workbench.processes import python_command
 from workbench.sharding.layout import ArrayLayout
 from workbench.sharding.mesh import AnyMesh, make_mesh
 from workbench.sharding.specs import to_spec
@@ -58,7 +59,7 @@ class _Helper:
                 self._devices = max(devices, 8)
                 pipe = subprocess.PIPE
                 self._process = subprocess.Popen(
-                    [sys.executable, "-m", __name__, str(self._devices)],
+                    python_command(__name__, str(self._devices)),
                     stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True, bufsize=1,
                     env=os.environ | {"JAX_PLATFORMS": "cpu"}, start_new_session=True,
                 )  # fmt: skip

@@ -17,7 +17,7 @@ from workbench.sharding.sizes import Sizes
 from workbench.training.config import Config, ConfigSource, load_config
 from workbench.training.language_model import LanguageModel
 from workbench.training.language_task import LanguageProgram
-from workbench.training.program import Program
+from workbench.training.program import Program, Watch, unwatched
 from workbench.training.task import Task
 
 
@@ -25,7 +25,9 @@ def _no_corpus() -> Batches:
     raise WorkbenchError("Only a run has a corpus.")
 
 
-def build_program(config: Config, mesh: Mesh, corpus: Callable[[], Batches] = _no_corpus) -> Program:
+def build_program(
+    config: Config, mesh: Mesh, corpus: Callable[[], Batches] = _no_corpus, watch: Watch = unwatched
+) -> Program:
     """Returns the program of `train.task`, or else the language model's, which reads `corpus()`."""
     mesh = with_auto_axes(mesh)
     if not config.train.task:
@@ -35,7 +37,7 @@ def build_program(config: Config, mesh: Mesh, corpus: Callable[[], Batches] = _n
     task = hook(config, mesh)
     if not isinstance(task, Task):
         raise hook.error(f"must return a wb.Task, not {type(task).__name__}.")
-    return Program(config, mesh, task, hook)
+    return Program(config, mesh, task, hook, watch)
 
 
 def train_step(config: ConfigSource, mesh: Mesh | Sizes) -> tuple[Callable[..., Any], Any, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from workbench.errors import WorkbenchError
 from workbench.sharding.rules import leaf_name
@@ -37,7 +38,7 @@ def check_same_shapes(expected: Any, found: Any, subject: str, reference: str, d
 
 
 def check_metrics(metrics: Any, required: str | None = None, taken: Collection[str] = ()) -> dict[str, jax.Array]:
-    """Returns `metrics` as float32, if they are real scalars by name."""
+    """Returns `metrics` as arrays, if they are real scalars by name. Whole numbers keep every digit."""
     if not isinstance(metrics, Mapping) or required and required not in metrics:
         found = f"the names {list(metrics)}" if isinstance(metrics, Mapping) else f"a {type(metrics).__name__}"
         needed = f" with {required!r}" if required else ""
@@ -49,4 +50,10 @@ def check_metrics(metrics: Any, required: str | None = None, taken: Collection[s
         if not is_number or jnp.ndim(value):
             found = f"of shape {jnp.shape(value)}" if is_number else f"a {type(value).__name__}"
             raise WorkbenchError(f"The metric {name!r} must be a real scalar, but it is {found}. Reduce it first.")
-    return {name: jnp.asarray(value, jnp.float32) for name, value in metrics.items()}
+    return {name: _as_metric(value) for name, value in metrics.items()}
+
+
+def _as_metric(value: Any) -> jax.Array:
+    is_wide = isinstance(value, int | np.integer) and not -(2**31) <= value < 2**31  # a constant that int32 lacks
+    keeps_type = not is_wide and jnp.result_type(value).itemsize >= 4
+    return jnp.asarray(value) if keeps_type else jnp.asarray(float(value) if is_wide else value, jnp.float32)

@@ -154,6 +154,8 @@ class ElasticConfig(Section):
     min_devices: PositiveInt | None = None
     heartbeat_seconds: float = Field(60.0, ge=2)
     idle_seconds: NonNegativeFloat = 600.0
+    step_timeout_seconds: PositiveFloat | None = None
+    stop_timeout_seconds: PositiveFloat = 600.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,6 +185,12 @@ class Config(Section):
     @property
     def origin(self) -> Origin:
         return self._origin
+
+    @property
+    def stop_limit(self) -> float:
+        """The seconds within which a stop ends the run, the last upload to its mirror included."""
+        uploading = self.checkpoint.remote_wait_seconds if self.checkpoint.remote else 0
+        return self.elastic.stop_timeout_seconds + uploading
 
     def override(self, overrides: Mapping[str, Any] | None) -> "Config":
         """Returns a copy with dotted keys, such as `{"train.steps": 40}`, replaced."""

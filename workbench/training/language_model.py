@@ -92,18 +92,19 @@ class LanguageModel:
     def _key_data(self, purpose: int) -> Array:
         return jax.random.key_data(seeded_key(self.config.seed, purpose))
 
+    def first_state(self, given: Any = None) -> TrainState:
+        """Returns the state before the first step, around the `given` parameters or random ones."""
+        drawn, buffers = self.blueprint.init(self._key_data(0))
+        params = drawn if given is None else given
+        opt_state = self.optimizer.init(params)
+        return TrainState(jnp.int32(0), params, buffers, opt_state, self._key_data(1), self._annotations)
+
     def init(self, params: Any = None) -> TrainState:
-        """Returns the state before the first step, around the given parameters or random ones."""
-
-        def build(given: Any) -> TrainState:
-            drawn, buffers = self.blueprint.init(self._key_data(0))
-            params = drawn if given is None else given
-            opt_state = self.optimizer.init(params)
-            return TrainState(jnp.int32(0), params, buffers, opt_state, self._key_data(1), self._annotations)
-
+        """Computes `first_state` on the mesh."""
         # It runs once, and LLVM at its default level spends seconds unrolling the random number generator.
         options = {"xla_backend_optimization_level": 1} if runtime.target_of(self.mesh).platform == "cpu" else None
-        return jax.jit(build, out_shardings=self.shardings, donate_argnums=0, compiler_options=options)(params)
+        build = jax.jit(self.first_state, out_shardings=self.shardings, donate_argnums=0, compiler_options=options)
+        return build(params)
 
     def under_rules(self) -> AbstractContextManager[None]:
         return use_rules(self.mesh, self.config.placement.all_rules)

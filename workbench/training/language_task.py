@@ -50,6 +50,9 @@ class LanguageProgram(Program):
         super().__init__(config, mesh, task)
         self.batch = model.rows.packed
 
+    def first_state(self) -> TrainState:
+        return self.model.first_state()
+
     def init(self) -> TrainState:
         check_fits(self.mesh, self.state_needs())
         if not self.config.model.pretrained:

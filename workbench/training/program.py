@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,6 +24,11 @@ from workbench.training.stored import fetch, keys_of, nest
 from workbench.training.task import Task
 
 Metrics = dict[str, Any]
+Watch = Callable[[int], contextlib.AbstractContextManager[None]]  # limits the time that a step's batch takes
+
+
+def unwatched(step: int) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
 
 
 @jax.tree_util.register_static
@@ -59,16 +65,20 @@ class Program:
       step: The jitted `step(state, batch, done)`, which uses up `state`. `done` counts the steps before it.
     """
 
-    def __init__(self, config: Config, mesh: Mesh, task: Task, hook: Hook | None = None):
-        """`mesh` has Auto axes. `hook` built the task, and is named in its errors."""
+    def __init__(self, config: Config, mesh: Mesh, task: Task, hook: Hook | None = None, watch: Watch = unwatched):
+        """`mesh` has Auto axes. `hook` built the task, and is named in its errors.
+
+        The first batch is read here for its shapes, within `watch(1)`.
+        """
         self.config = config
         self.mesh = mesh
         self.task = task
         self._hook = hook
+        self._watch = watch
         self.replicated = NamedSharding(mesh, P())
         with self._tracing():
             self._counters = self._find_counters()
-            shapes = jax.eval_shape(self._first_state)
+            shapes = jax.eval_shape(lambda: Program.first_state(self))
             if not jax.tree.leaves(shapes):
                 raise WorkbenchError("Its init returned no array.")
             self._state_layouts = self._lay_out_state(shapes)
@@ -82,12 +92,19 @@ class Program:
         with blamed, use_rules(self.mesh, self.config.placement.all_rules):
             yield
 
-    def _first_state(self) -> Any:
-        def counter_as_array(path: Any, leaf: Any) -> Any:
+    def first_state(self) -> Any:
+        """Returns the state before the first step, as a function to trace."""
+
+        def as_stored(path: Any, leaf: Any) -> Any:
+            if isinstance(leaf, np.ndarray | np.generic) or path in self._counters:
+                _narrowed(
+                    leaf, _shape_of(np.asarray(leaf)).dtype, f"In its first state, {leaf_name(path) or 'the array'}"
+                )
             return jnp.asarray(leaf) if path in self._counters else leaf
 
-        state = self.task.init(seeded_key(self.config.seed, 0))
-        return _hide_constants(jax.tree.map_with_path(counter_as_array, state))
+        with self._tracing():
+            state = self.task.init(seeded_key(self.config.seed, 0))
+            return _hide_constants(jax.tree.map_with_path(as_stored, state))
 
     def _find_counters(self) -> set[Any]:
         """Returns the paths of Python numbers that a step changes, such as the `step` of Flax's TrainState."""
@@ -118,6 +135,12 @@ class Program:
         for (path, x), sharding in zip(jax.tree.leaves_with_path(shapes), each, strict=True):
             if not isinstance(sharding, NamedSharding):
                 raise WorkbenchError(f"Its shardings gave {sharding!r} for {leaf_name(path)!r}. Give a NamedSharding.")
+            if sharding.memory_kind not in (None, self.replicated.memory_kind):
+                warnings.warn(
+                    f"The task's shardings ask for {sharding.memory_kind} memory, but a run keeps its whole state in "
+                    "the devices' own memory.",
+                    stacklevel=2,
+                )
             found = array_layout(leaf_name(path) or "state", x, sharding.spec, (), self.mesh)
             layouts.append(dataclasses.replace(found, logical=None))
         return layouts
@@ -140,12 +163,8 @@ class Program:
     def init(self) -> Any:
         """Returns the state before the first step."""
         check_fits(self.mesh, self.state_needs())
-
-        def leaves() -> list[jax.Array]:
-            with self._tracing():
-                return jax.tree.leaves(self._first_state())
-
-        return self.adopt(jax.jit(leaves, out_shardings=jax.tree.leaves(self.shardings))())
+        leaves = jax.jit(lambda: jax.tree.leaves(self.first_state()), out_shardings=jax.tree.leaves(self.shardings))
+        return self.adopt(leaves())
 
     def adopt(self, state: Any) -> Any:
         """Returns the arrays of `state`, which may be another placement's, as this program's state."""
@@ -158,7 +177,7 @@ class Program:
 
     @functools.cached_property
     def _batch_layouts(self) -> tuple[Any, list[ArrayLayout]]:
-        with self._tracing():
+        with self._watch(1), self._tracing():
             shapes = jax.tree.map(_shape_of, self._read_batch(1))
         rules = self.config.placement.all_rules
         return shapes, [
@@ -188,6 +207,23 @@ class Program:
         with self._tracing():
             check_same_shapes(self.batch, jax.tree.map(_shape_of, batch), f"the batch of step {step}", "step 1")
             return jax.tree.map(place, batch, self.batch)
+
+    def updates_as(self, other: "Program") -> bool:
+        """Returns whether the two programs' steps compute the same state. A rate may come as a scalar in the batch."""
+
+        def text(program: Program) -> str:
+            next_state = jax.jit(lambda state, batch, done: program._step(state, batch, done)[0])
+            return next_state.lower(program.state, program.batch, np.int32(0)).as_text()
+
+        def scalars(program: Program) -> list[Any]:
+            batch = program._read_batch(program.config.train.steps) if program._hook else ()
+            return [
+                np.asarray(x).item()
+                for x in jax.tree.leaves(batch)
+                if not x.shape and jnp.issubdtype(x.dtype, jnp.floating)
+            ]
+
+        return text(self) == text(other) and scalars(self) == scalars(other)
 
     def layout(self) -> TreeLayout:
         return TreeLayout((*self._state_layouts, *self._batch_layouts[1]))
@@ -228,12 +264,12 @@ class Program:
         return jax.tree.map_with_path(lambda path, like: fetch(stored, ("state", *keys_of(path)), like), self.state)
 
 
-def _narrowed(rows: Any, dtype: Any) -> np.ndarray:
+def _narrowed(rows: Any, dtype: Any, subject: str = "A batch") -> np.ndarray:
     """JAX's arrays have 32 bits by default. Floats may round to that, but an integer must not wrap."""
     wide = np.asarray(rows)
     narrow = wide.astype(dtype, copy=False)
     if wide.dtype.kind in "iu" and narrow is not wide and not np.array_equal(narrow, wide):
-        raise WorkbenchError(f"A batch holds integers that do not fit {dtype}. Split them, or set JAX_ENABLE_X64=1.")
+        raise WorkbenchError(f"{subject} holds integers that do not fit {dtype}. Split them, or set JAX_ENABLE_X64=1.")
     return narrow
 
 

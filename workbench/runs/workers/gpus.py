@@ -1,5 +1,6 @@
 """The GPUs that a process can see, and how workers share them out. Nothing here starts a JAX backend."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import math
@@ -41,6 +42,20 @@ def ask_driver(query: str) -> list[list[str]]:
 
 def _bytes(mebibytes: str) -> float:
     return int(mebibytes) * _MEBIBYTE if mebibytes.isdecimal() else math.inf
+
+
+def cuda_extra() -> tuple[str, str]:
+    """Returns the extra of jax that suits this machine's GPUs, and the reason if that is not the newest.
+
+    CUDA 13 needs driver 580 and compute capability 7.5, which a V100 lacks.
+    """
+    for name, driver, capability in ask_driver("--query-gpu=name,driver_version,compute_cap"):
+        with contextlib.suppress(ValueError):
+            if int(driver.partition(".")[0]) < 580:
+                return "cuda12", f"CUDA 13 needs driver 580 or later, and this machine has {driver}."
+            if float(capability) < 7.5:
+                return "cuda12", f"CUDA 13 no longer supports the {name}."
+    return "cuda13", ""
 
 
 def first_platform() -> str:

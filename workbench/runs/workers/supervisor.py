@@ -1,5 +1,6 @@
 """Owns the workers of a run on this machine, and restarts the group when one is lost. It needs no JAX."""
 
+import contextlib
 import json
 import os
 import signal
@@ -8,19 +9,27 @@ import sys
 import threading
 import time
 import uuid
-from typing import IO, Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 from workbench.errors import RunFailed
+from workbench.processes import python_command
+from workbench.runs import hangs
 from workbench.runs.command_queue import CommandQueue
 from workbench.runs.commands import Command
 from workbench.runs.directory import ACTIVE, WAITING, RunDirectory
+from workbench.runs.locks import Lock
+from workbench.runs.logs import last_error
 from workbench.runs.placement import Placement
 from workbench.runs.workers.pulse import Pulse
 from workbench.runs.workers.relaunch import REHEARSE, Relaunch
 from workbench.sharding.sizes import format_sizes, refit_sizes
 
 FINAL_ERROR = 2  # the exit code of a worker whose error would come again
+RESTARTING = "Restarting from the last checkpoint."
 _POLL_SECONDS = 0.05
+_STOP_MARGIN_SECONDS = 10.0  # past the limit that the workers keep themselves
 
 
 def absent_workers(run: RunDirectory) -> int:
@@ -33,23 +42,31 @@ def _forget_absences(run: RunDirectory) -> None:
         marker.unlink(missing_ok=True)
 
 
-def claim(run: RunDirectory, placement: Placement, until: int | None) -> IO[bytes]:
+@contextlib.contextmanager
+def claim(run: RunDirectory, placement: Placement, until: int | None) -> Iterator[Lock]:
     """Takes the run for a supervisor. From here on it reads as starting, for as long as the lock is held."""
-    lock = run.lock("owner")
-    run.lock("writer").close()  # a worker may outlive its supervisor for a moment
-    CommandQueue(run).begin()
-    _forget_absences(run)
-    run.set_state("starting", launcher="local", until=until, capacity=None, **placement.as_status())
-    return lock
+    with run.lock("owner") as lock:
+        run.lock("writer").close()  # a worker may outlive its supervisor for a moment
+        CommandQueue(run).begin()
+        _forget_absences(run)
+        run.set_state("starting", launcher="local", until=until, capacity=None, **placement.as_status())
+        yield lock
 
 
 def spawn(run: RunDirectory, placement: Placement, until: int | None) -> None:
-    """Starts a supervisor in a session of its own, so that it outlives the caller. It inherits the lock."""
-    with claim(run, placement, until) as lock, (run.folder("logs") / "supervisor.log").open("ab") as log:
-        command = [sys.executable, "-m", __name__, str(run.path), json.dumps(placement.as_status())]
+    with claim(run, placement, until) as lock:
+        start_process(run, placement, lock)
+
+
+def start_process(run: RunDirectory, placement: Placement, owner: Lock) -> None:
+    """Starts a supervisor in a session of its own, so that it outlives the caller. It inherits the `owner` lock."""
+    hangs.forget_dumps(run.path)
+    command = python_command(__name__, str(run.path), json.dumps(placement.as_status()))
+    with (run.folder("logs") / "supervisor.log").open("wb") as log:
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=[lock.fileno()], start_new_session=True
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=[owner.fileno()], start_new_session=True
         )
+    owner.hand_to(process.pid)
     threading.Thread(target=process.wait, daemon=True).start()
 
 
@@ -64,7 +81,9 @@ class Supervisor:
         self._workers: list[subprocess.Popen[bytes]] = []
         self._pulses: list[Pulse] = []
         self._relaunch: Relaunch | None = None
+        self._log_starts: dict[int, int] = {}
         self._terminated = False
+        self._unstopped_at = time.monotonic()  # when it was last seen that nobody wants the run stopped
         self._failures = 0
         self._newest = run.store.steps()[-1:]
 
@@ -95,6 +114,9 @@ class Supervisor:
             self._queue.refuse(begun, f"The workers were lost while they carried this out. {loss}")
         if self._terminated or status.state not in ACTIVE:
             return False  # a paused worker has saved, so losing it loses nothing
+        if loss and (stops := self._queue.stops()):
+            self._obey(stops[0], loss)
+            return False
         if loss and self._relaunch and not self._relaunch.failure:
             self._relaunch.fall_back(loss)
             self._placement = self._relaunch.placement
@@ -117,22 +139,22 @@ class Supervisor:
                 f"Gave up after {self._failures} failures without a new checkpoint (elastic.max_retries is "
                 f"{self._elastic.max_retries}). The last: {loss} See logs/ in {self._run.path}."
             )
-        self._run.set_state("starting", f"{loss} Restarting from the last checkpoint.")
+        self._run.set_state("starting", f"{loss} {RESTARTING}")
 
     def _answer_relaunch(self) -> None:
         relaunch, self._relaunch = self._relaunch, None
         if relaunch:
             relaunch.answer()
 
-    def _end(self, state: str) -> None:
+    def _end(self, state: str, cause: str = "") -> None:
         """Ends a run that has no workers, at the step that it would go on from."""
         if self._relaunch and not self._relaunch.failure:
             self._relaunch.fall_back(f"It was {state} first.")
-        self._run.set_state(state, step=max(self._run.store.steps(), default=0))
+        self._run.set_state(state, cause, step=max(self._run.store.steps(), default=0))
 
-    def _obey(self, command: Command) -> None:
+    def _obey(self, command: Command, cause: str = "") -> None:
         self._queue.overrule(command)
-        self._end("paused" if command.name == "pause" else "stopped")
+        self._end("paused" if command.name == "pause" else "stopped", cause)
         self._queue.answer(command)
 
     def _terminate(self, *_: Any) -> None:
@@ -165,9 +187,8 @@ class Supervisor:
             time.sleep(_POLL_SECONDS)
         if not self._terminated and self._run.written_status().phase == WAITING:
             self._run.set_state("starting")
-        waiting = self._queue.waiting()
-        if self._workers and waiting and waiting[0].name == "stop":  # it need not wait for another group to compile
-            self._obey(waiting[0])
+        if self._workers and (stops := self._queue.stops()):  # it need not wait for another group to compile
+            self._obey(stops[0])
             return 0
         return 0 if self._terminated else available
 
@@ -180,7 +201,7 @@ class Supervisor:
             each = status.devices and status.devices // size
         elif each:
             mesh = format_sizes(refit_sizes(mesh, each * size))
-        command = [sys.executable, "-m", "workbench", "worker", str(self._run.path), "--supervised", f"--mesh={mesh}"]
+        command = python_command("workbench", "worker", str(self._run.path), "--supervised", f"--mesh={mesh}")
         if each:
             command.append(f"--devices-per-process={each}")
         if status.until is not None:
@@ -189,15 +210,21 @@ class Supervisor:
         if self._relaunch and not self._relaunch.failure:
             environment[REHEARSE] = "1"
         self._run.member_file(rank).unlink(missing_ok=True)
-        with (self._run.folder("logs") / f"worker-{rank}.log").open("ab") as log:
+        with self._log(rank).open("ab") as log:
+            self._log_starts[rank] = log.tell()
             return subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
             )
+
+    def _log(self, rank: int) -> Path:
+        return self._run.folder("logs") / f"worker-{rank}.log"
 
     def _run_group(self, size: int) -> str | None:
         """Runs one group to its end. Returns how a worker was lost, or None if the group ended by agreement."""
         began = time.time()
         launch = uuid.uuid4().hex
+        hangs.forget_dumps(self._run.path)
+        self._unstopped_at = time.monotonic()
         self._workers = [self._launch(rank, size, launch) for rank in range(size)]
         self._pulses = [Pulse(self._run, rank, worker.pid) for rank, worker in enumerate(self._workers)]
         regroup = None
@@ -211,7 +238,7 @@ class Supervisor:
                 if regroup and state == "running" and not self._queue.is_open(regroup):  # it came during a pause
                     self._queue.collect(regroup)
                     regroup = None
-                if self._available() > size and state == "running" and not regroup:
+                if state == "running" and not regroup and self._can_grow(size):
                     regroup = Command("regroup")
                     self._queue.post(regroup)
                 time.sleep(_POLL_SECONDS)
@@ -229,10 +256,44 @@ class Supervisor:
             if regroup:
                 self._queue.collect(regroup)
 
+    def _can_grow(self, size: int) -> bool:
+        """Returns whether returning workers should join a group of `size`. They never leave it with fewer devices."""
+        available = self._available()
+        if available <= size:
+            return False
+        status = self._run.written_status()
+        devices = status.devices or 0
+        if devices <= available * (self._per_process or 1):
+            return True
+        processes = self._placement.processes  # the group has been resized in memory, past what it was first given
+        if devices % processes:
+            processes = size
+            _forget_absences(self._run)
+        self._placement = Placement(str(status.mesh), devices, processes)
+        return processes > size and available == processes
+
+    def _is_stop_overdue(self) -> bool:
+        if not (self._terminated or self._queue.stops() or self._run.written_status().state == "stopped"):
+            self._unstopped_at = time.monotonic()
+        return time.monotonic() > self._unstopped_at + self._run.config.stop_limit + _STOP_MARGIN_SECONDS
+
+    def _explain_exit(self, rank: int, code: int, began: float) -> str:
+        errors = [e["message"] for e in self._run.events.read() if e["event"] == "error" and e["time"] > began]
+        if errors:
+            return errors[0]
+        output = last_error(self._log(rank), self._log_starts[rank])
+        return f"Worker {rank} exited with code {code}; see logs/worker-{rank}.log. {output}".strip()
+
     def _find_loss(self, began: float) -> str | None:
+        if self._is_stop_overdue():
+            return "The workers had not stopped within elastic.stop_timeout_seconds, and were killed."
         if self._available() < len(self._workers):
             return f"Worker {len(self._workers) - 1} was taken away."
         codes = [worker.poll() for worker in self._workers]
+        if any(codes) and (hang := self._run.find_hang()):
+            return hang.message
+        if hangs.EXIT_CODE in codes:
+            return "A worker gave up waiting for its step."
         for rank, code in sorted(enumerate(codes), key=lambda item: item[1] not in (FINAL_ERROR, -signal.SIGKILL)):
             if code is None:
                 if silence := self._pulses[rank].frozen_for():
@@ -240,8 +301,7 @@ class Supervisor:
             elif code < 0:
                 return f"Worker {rank} was killed by {signal.Signals(-code).name}."
             elif code not in (0, 128 + signal.SIGTERM, 128 + signal.SIGINT):
-                errors = [e["message"] for e in self._run.events.read() if e["event"] == "error" and e["time"] > began]
-                cause = errors[0] if errors else f"It exited with code {code}; see logs/worker-{rank}.log."
+                cause = self._explain_exit(rank, code, began)
                 if code == FINAL_ERROR or len(codes) == 1:
                     raise RunFailed(cause)
                 return f"Worker {rank} failed: {cause}"
@@ -249,4 +309,6 @@ class Supervisor:
 
 
 if __name__ == "__main__":
-    Supervisor(RunDirectory(sys.argv[1]), Placement(**json.loads(sys.argv[2]))).supervise()
+    directory = RunDirectory(sys.argv[1])
+    with directory.inherit_lock("owner"):
+        Supervisor(directory, Placement(**json.loads(sys.argv[2]))).supervise()

@@ -1,6 +1,7 @@
-"""The two ways into the loop: in the caller's process, or as one worker of a launched group."""
+"""One worker of a launched group."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -9,52 +10,29 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
-from jax.sharding import Mesh
 
 from workbench import cluster, runtime
 from workbench.errors import RunFailed, WorkbenchError
+from workbench.runs import hangs
 from workbench.runs.command_queue import CommandQueue
-from workbench.runs.directory import RunDirectory
+from workbench.runs.directory import LOCAL_LOCKS, RunDirectory
+from workbench.runs.escapes import Exit, Outcome
 from workbench.runs.failures import reporting_failure
 from workbench.runs.loop import Loop
 from workbench.runs.placement import virtual_devices
+from workbench.runs.watchdog import Watchdog
 from workbench.runs.workers import gpus, occupancy
 from workbench.runs.workers.group import Group
 from workbench.runs.workers.relaunch import REHEARSE
+from workbench.runs.workers.supervisor import FINAL_ERROR
 from workbench.sharding.mesh import make_mesh
 from workbench.sharding.sizes import refit_sizes
 
-# The rank and group size as torchrun, Open MPI and Slurm pass them.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
-)
 
-
-def train_here(run: RunDirectory, mesh: Mesh, until: int | None, progress: bool) -> None:
-    """Trains in this process. A deferred Ctrl-C or SIGTERM takes its course once the run is saved."""
-    group = Group(run)
-    with run.lock("owner"), run.lock("writer"), reporting_failure(run, final=True), jax.set_mesh(None):
-        CommandQueue(run).begin()
-        run.set_state("starting", launcher="inline", until=until)
-        loop = Loop(group, until, idle_seconds=0, progress=progress)
-        loop.train(mesh)
-    if loop.signal:
-        signal.raise_signal(loop.signal)
-
-
-def _rank_and_size() -> tuple[int, int]:
-    for rank, size in _LAUNCHERS:
-        if rank in os.environ and size in os.environ:
-            return int(os.environ[rank]), int(os.environ[size])
-    return 0, 1
-
-
-def _choose_gpus(rank: int, members: list[dict[str, Any]], per_process: int | None) -> list[int] | None:
+def choose_gpus(rank: int, members: list[dict[str, Any]], per_process: int | None) -> list[int] | None:
     """Returns the numbers of this worker's GPUs, or None for whatever devices JAX finds."""
     if chosen := os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return [int(number) for number in chosen.split(",")]
@@ -72,7 +50,7 @@ def _choose_gpus(rank: int, members: list[dict[str, Any]], per_process: int | No
     return list(range(first, first + each)) if len(neighbours) > 1 else None
 
 
-def _coordinator(members: list[dict[str, Any]]) -> str:
+def find_coordinator(members: list[dict[str, Any]]) -> str:
     """Returns the address that worker 0 announced: on loopback, if all share a host."""
     host, port = members[0]["host"], members[0]["port"]
     if all(member["host"] == host for member in members):
@@ -114,17 +92,24 @@ def _wait_for_more_devices(run: RunDirectory, elastic: bool) -> None:
         raise RunFailed(f"The group has {jax.device_count()} devices, and elastic.min_devices is {least}. Add workers.")
 
 
+def _exit_after_stall(supervised: bool, outcome: Outcome, terminated: bool) -> NoReturn:
+    if supervised or outcome == "retry":
+        os._exit(hangs.EXIT_CODE)
+    os._exit(FINAL_ERROR if outcome == "failed" else 128 + signal.SIGTERM if terminated else 0)
+
+
 def work(
     run: RunDirectory, per_process: int | None, sizes: str | None, until: int | None, supervised: bool, detect: bool
 ) -> int:
     """Runs one worker, and returns its exit code, which is not 0 after a signal so that torchrun restarts it."""
+    sys.path.append(os.getcwd())  # for what the user's files import. It comes last, so it hides nothing
     config = run.reload_config()
     timeout = max(10, int(config.elastic.timeout_seconds))
     if detect:
         address, size, rank = cluster.detect_group(timeout)
     else:
         address = None
-        rank, size = _rank_and_size()
+        rank, size = cluster.rank_and_size()
     elastic = "TORCHELASTIC_RUN_ID" in os.environ and not supervised
     group = Group(run, rank, size)
     config.placement.check_axes(sizes or config.placement.mesh)
@@ -135,6 +120,7 @@ def work(
             patience = config.elastic.heartbeat_seconds if elastic else 0.5  # the last group may still be saving
             for role in ("writer",) if supervised else ("owner", "writer"):
                 stack.enter_context(run.lock(role, patience))
+            hangs.forget_dumps(run.path)
             if not supervised:
                 CommandQueue(run).begin(same_launch=elastic and run.written_status().state in ("starting", "running"))
                 run.set_state("starting", launcher="torchrun" if elastic else "external", until=until)
@@ -144,8 +130,12 @@ def work(
         launch = os.environ.get("MASTER_PORT", "")
         group.enrol(launch, [per_process, sizes, until], [gpu.uuid for gpu in visible], wait=elastic)
         stack.enter_context(reporting_failure(run, final=group.leader and not supervised, retried=elastic))
+        escape = Exit(run, rank, functools.partial(_exit_after_stall, supervised))
+        watchdog = Watchdog(run, rank, size, escape).__enter__()  # to the end, since leaving a group can hang too
         members = group.meet("start")
-        numbers = _choose_gpus(rank, members, per_process)
+        if group.leader and not all(member.get("locked", True) for member in members):
+            warnings.warn(f"The locks of other workers do not show on this host. {LOCAL_LOCKS}", stacklevel=1)
+        numbers = choose_gpus(rank, members, per_process)
         own = [gpu for number, gpu in enumerate(visible) if number in (numbers or [])]
         occupancy.choose_preallocation(own if size > 1 else visible)  # a lone worker opens them all, to grow into
         stack.enter_context(_naming_other_holders(own))
@@ -153,12 +143,12 @@ def work(
         runtime.request_virtual_devices(each if size > 1 else virtual_devices(config, per_process))
         if size > 1:
             heartbeat = int(config.elastic.heartbeat_seconds)
-            cluster.join_group(address or _coordinator(members), size, rank, numbers, timeout, heartbeat)
+            cluster.join_group(address or find_coordinator(members), size, rank, numbers, timeout, heartbeat)
         if not supervised:
             _wait_for_more_devices(run, elastic)
         devices = jax.device_count() if size > 1 or not (per_process or elastic) else each
         wanted = sizes or config.placement.mesh
         mesh = make_mesh(refit_sizes(wanted, devices) if elastic else wanted, devices, explicit=False)
-        loop = Loop(group, until, config.elastic.idle_seconds, elastic=elastic, supervised=supervised)
+        loop = Loop(group, watchdog, until, config.elastic.idle_seconds, elastic=elastic, supervised=supervised)
         loop.train(mesh, rehearse=supervised and REHEARSE in os.environ)
     return 128 + loop.signal if loop.signal else 0

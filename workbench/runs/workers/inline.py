@@ -1,0 +1,111 @@
+"""Training in the caller's own process: a kernel, a script or the `workbench` command."""
+
+import contextlib
+import functools
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+from jax.sharding import Mesh
+
+from workbench.errors import RunFailed
+from workbench.processes import python_command
+from workbench.runs import hangs, steering
+from workbench.runs.command_queue import CommandQueue
+from workbench.runs.directory import RunDirectory
+from workbench.runs.escapes import Exit, Interrupt, Outcome, Stalled
+from workbench.runs.failures import reporting_failure
+from workbench.runs.local_mesh import local_mesh
+from workbench.runs.locks import Lock
+from workbench.runs.loop import Loop
+from workbench.runs.placement import Placement, resolve_placement
+from workbench.runs.watchdog import Escape, Watchdog
+from workbench.runs.workers import supervisor
+from workbench.runs.workers.group import Group
+from workbench.sharding.mesh import with_auto_axes
+from workbench.sharding.sizes import format_sizes
+
+
+def _hand_over(
+    run: RunDirectory, mesh: Mesh, owner: Lock, writer: Lock, outcome: Outcome, terminated: bool
+) -> NoReturn:
+    """Leaves the retries to a supervisor. This process becomes one that follows it, and so frees the devices."""
+    sys.stdout.flush()
+    if outcome != "retry":
+        os._exit(1 if outcome == "failed" else 128 + signal.SIGTERM if terminated else 0)
+    status = run.written_status()  # it may have been resized
+    is_placed = status.state == "running"
+    placement = (
+        Placement(str(status.mesh), status.devices) if is_placed else Placement(format_sizes(mesh.shape), mesh.size)
+    )
+    run.set_state("starting", supervisor.RESTARTING, launcher="local", capacity=None, **placement.as_status())
+    supervisor.start_process(run, placement, owner)
+    writer.close()
+    os.execv(sys.executable, python_command("workbench", "follow", str(run.path)))
+
+
+def _goes_on_after(stalled: Stalled) -> bool:
+    if stalled.outcome == "failed":
+        raise RunFailed(str(stalled)) from None
+    if stalled.outcome == "stopped":
+        return False
+    if stalled.on_devices:
+        raise RunFailed(
+            f"{stalled} This process's devices may stay blocked, so it cannot try again. Restart Python before you use "
+            "JAX here. run.resume() trains in workers, which restart by themselves."
+        ) from None
+    warnings.warn(f"{stalled} {supervisor.RESTARTING}", stacklevel=6)
+    return True
+
+
+def _train_with_retries(
+    run: RunDirectory, mesh: Mesh, progress: bool, make_escape: Callable[[], contextlib.AbstractContextManager[Escape]]
+) -> Loop:
+    while True:
+        until = run.written_status().until
+        with make_escape() as escape:
+            watchdog = Watchdog(run, 0, 1, escape)
+            loop = Loop(Group(run), watchdog, until, idle_seconds=0, progress=progress)
+            try:
+                with watchdog:
+                    loop.train(mesh)
+                return loop
+            except Stalled as stalled:
+                if not _goes_on_after(stalled):
+                    return loop
+        run.set_state("starting", supervisor.RESTARTING)
+
+
+def _train_on(run: RunDirectory, mesh: Mesh, until: int | None, progress: bool, owns_process: bool) -> None:
+    with run.lock("owner") as owner, run.lock("writer") as writer, reporting_failure(run, final=True):
+
+        def make_escape() -> contextlib.AbstractContextManager[Escape]:
+            if owns_process:
+                return contextlib.nullcontext(Exit(run, 0, functools.partial(_hand_over, run, mesh, owner, writer)))
+            return Interrupt(run, [writer, owner])
+
+        CommandQueue(run).begin()
+        hangs.forget_dumps(run.path)
+        run.set_state("starting", launcher="inline", until=until)
+        with jax.set_mesh(None):
+            loop = _train_with_retries(run, mesh, progress, make_escape)
+    if loop.signal:
+        signal.raise_signal(loop.signal)
+
+
+def train(
+    run: RunDirectory, until: int | None, devices: Any, mesh: Any, progress: bool = True, owns_process: bool = False
+) -> None:
+    """Trains in this process. A deferred Ctrl-C or SIGTERM takes its course once the run is saved.
+
+    A command that `owns_process` may replace or end it, to get out of a step that hangs.
+    """
+    placement = resolve_placement(run.reload_config(), run.status(), devices, mesh)
+    steering.retire_idle_workers(run)  # they hold the accelerators that this process is about to open
+    target = with_auto_axes(local_mesh(run.config, placement))
+    if steering.make_way(run, until):
+        _train_on(run, target, until, progress, owns_process)

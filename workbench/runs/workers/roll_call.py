@@ -1,0 +1,123 @@
+"""How the processes that a launcher started find one another, and wait for one another, through a shared folder."""
+
+import contextlib
+import hashlib
+import json
+import os
+import socket
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from workbench import cluster
+from workbench.errors import RunFailed
+from workbench.runs.locks import BEAT_SECONDS, is_flocked, take_flock
+from workbench.runs.logs import write_atomically
+
+STAGES = ("start", "verify the data and checkpoint", "restore and compile")
+Member = dict[str, Any]
+
+
+class RollCall:
+    """One process's part. Each has a record in `folder`, which it touches twice a second as its heartbeat.
+
+    A member is alive if its record is locked, or, where locks are local to each host, if its heartbeat goes on.
+    """
+
+    def __init__(self, folder: Path, rank: int, size: int, patience: float):
+        """A member that is silent for `patience` seconds counts as missing."""
+        self._folder = folder
+        self._rank = rank
+        self._size = size
+        self._patience = patience
+        self._record: Member = {}
+
+    def _file(self, rank: int) -> Path:
+        return self._folder / f"{rank}.json"
+
+    def enrol(self, launch: str, settings: Any, gpus: list[str], wait_seconds: float = 0.5) -> None:
+        """Announces this process, until it exits.
+
+        Args:
+          launch: Tells this group from an earlier one that lingers.
+          settings: What all members must agree on.
+          gpus: The UUIDs of those that this process sees.
+          wait_seconds: For an earlier member of this rank to leave.
+        """
+        self._folder.mkdir(exist_ok=True)
+        file = self._file(self._rank)
+        if not is_flocked(file.with_suffix(".lock")):
+            file.unlink(missing_ok=True)  # or, once locked, an earlier worker's record would pass for this one's
+        self._lock = take_flock(file.with_suffix(".lock"), wait_seconds)
+        if self._lock is None:
+            raise RunFailed(f"Another process is already worker {self._rank} of {self._folder.parent}. Stop it first.")
+        self._record = {
+            "launch": launch,
+            "settings": hashlib.sha256(json.dumps([settings, self._size]).encode()).hexdigest(),
+            "host": socket.gethostname(),
+            "port": cluster.free_port(),
+            "gpus": gpus,
+            "stage": 0,
+        }
+        write_atomically(file, json.dumps(self._record))
+        threading.Thread(target=self._beat, args=(self._lock,), daemon=True).start()
+
+    def _beat(self, lock: Any) -> None:
+        while not lock.closed:
+            with contextlib.suppress(OSError):
+                os.utime(self._file(self._rank))
+            time.sleep(BEAT_SECONDS)
+
+    def _read(self, rank: int, stage: int) -> Member | None:
+        """Returns the record of a member of this group, with its last `beat` and whether it shows as `locked`."""
+        path = self._file(rank)
+        # Another host's file may be missing, stale or empty for a while. Opening it brings its times up to date.
+        with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+            record = json.load(file) | {"beat": os.fstat(file.fileno()).st_mtime_ns}
+            # Nobody gets past the start without this process, so one that has belongs to an earlier group.
+            lingering = stage == 0 and record["stage"] > 0
+            if record["launch"] == self._record["launch"] and not lingering:
+                return record | {"locked": is_flocked(path.with_suffix(".lock"))}
+        return None
+
+    def _wait_for_all(self, stage: str) -> dict[int, Member]:
+        """Waits for as long as each missing member's heart beats."""
+        number = STAGES.index(stage)
+        deadlines = dict.fromkeys(range(self._size), time.monotonic() + self._patience)
+        beats = dict[int, int]()
+        arrived = dict[int, Member]()
+        while deadlines:
+            time.sleep(0.05)
+            for rank in list(deadlines):
+                if (record := self._read(rank, number)) is None:
+                    continue
+                has_beaten = beats[rank] != record["beat"] if rank in beats else record["locked"]
+                beats[rank] = record["beat"]
+                if record["stage"] >= number and (record["locked"] or has_beaten):
+                    arrived[rank] = record
+                    del deadlines[rank]
+                elif has_beaten:
+                    deadlines[rank] = time.monotonic() + max(self._patience, 4 * BEAT_SECONDS)
+            now = time.monotonic()
+            if silent := [str(rank) for rank, deadline in deadlines.items() if now > deadline]:
+                raise RunFailed(
+                    f"Worker {', '.join(silent)} of {self._size} did not {stage} within {self._patience:g} s of any "
+                    "sign of life. Check that every host runs and sees this directory, or raise "
+                    "elastic.timeout_seconds."
+                )
+        return arrived
+
+    def meet(self, stage: str) -> list[Member]:
+        """Waits until every process has finished `stage`, and returns their records."""
+        if self._size == 1:
+            return [self._record]
+        self._record["stage"] = STAGES.index(stage)
+        write_atomically(self._file(self._rank), json.dumps(self._record))
+        arrived = self._wait_for_all(stage)
+        if others := [str(rank) for rank in sorted(arrived) if arrived[rank]["settings"] != arrived[0]["settings"]]:
+            time.sleep(3 * BEAT_SECONDS)  # stay until the others have seen it too
+            raise RunFailed(
+                f"Worker {', '.join(others)} has another config or other options than worker 0. Make them equal."
+            )
+        return [arrived[rank] for rank in range(self._size)]
