@@ -9,9 +9,9 @@ import pandas as pd
 from timing import machine, race
 
 import workbench as wb
-from workbench.collectives.audit import read_compiled
-from workbench.collectives.hardware import chip_of
-from workbench.training.language_model import LanguageModel
+from workbench.audits.audit import read_compiled
+from workbench.devices.hardware import chip_of
+from workbench.language.language_model import LanguageModel
 
 ONE_BILLION = {"layers": 16, "width": 2048, "heads": 32, "kv_heads": 8, "mlp_width": 8192, "tie_embeddings": True}
 FORMS = {

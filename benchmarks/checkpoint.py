@@ -19,11 +19,11 @@ from jax.sharding import PartitionSpec as P
 from orbax.checkpoint import v1 as ocp
 
 import workbench as wb
-from workbench import cluster, runtime
 from workbench.checkpoints.arrays import Saver
 from workbench.checkpoints.manifest import flush
 from workbench.checkpoints.peers import Peers
 from workbench.checkpoints.store import CheckpointStore
+from workbench.devices import cluster, runtime
 
 LEAF = (4096, 8192)  # 134 MB in float32
 

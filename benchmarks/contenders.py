@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from maxtext.optimizers import muon as maxtext
 
 import workbench as wb
-from workbench.collectives.audit import read_compiled
+from workbench.audits.audit import read_compiled
 
 
 def llama(name: str, mesh: dict[str, int], layers: int | None = None) -> dict[str, Any]:

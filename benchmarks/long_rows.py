@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import workbench as wb
-from workbench.collectives.hardware import CHIPS
+from workbench.devices.hardware import CHIPS
 
 GIB = 2**30
 H100_CASES = [(8, 32_768, "fsdp=8"), (1, 262_144, "context=8")]

@@ -19,10 +19,11 @@ from pathlib import Path
 import numpy as np
 
 import workbench as wb
-from workbench.data import cache, corpus, tokenizer_files, tokenizing
-from workbench.data.documents import Source
-from workbench.data.tokenizers import HuggingFace
-from workbench.runs import corpora
+from workbench.data import corpus
+from workbench.data.text import cache, streaming, tokenizer_files
+from workbench.data.text.documents import Source
+from workbench.data.text.encoders import HuggingFace
+from workbench.language import pinned_data
 
 DOCUMENT_CHARACTERS = 4000
 
@@ -55,7 +56,7 @@ def speed(folder: Path, name: str, megabytes: int) -> None:
     theirs = tokenizers.Tokenizer.from_file(file).compile()
     texts = documents(megabytes)
     source = Source(write_records(folder / "corpus.jsonl", texts), "json")
-    count = tokenizing.BATCH_CHARACTERS // DOCUMENT_CHARACTERS
+    count = streaming.BATCH_CHARACTERS // DOCUMENT_CHARACTERS
 
     def library(with_ids: bool) -> None:
         for start in range(0, len(texts), count):
@@ -94,7 +95,7 @@ def create_and_open(folder: Path, overrides: dict) -> None:
     run = create(folder / "run", config)
     created = time.perf_counter()
     print(f"create: {created - began:.1f} s, peak {peak_megabytes():.0f} MB")
-    corpora.open_batches(run.files).train(1, np.arange(512))
+    pinned_data.open_batches(run.files).train(1, np.arange(512))
     print(f"open, and read 512 rows: {time.perf_counter() - created:.1f} s, peak {peak_megabytes():.0f} MB")
 
 

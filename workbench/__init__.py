@@ -5,26 +5,26 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from workbench.checkpoints.external import inspect_checkpoint, restore_checkpoint
-    from workbench.collectives.all_reduce import all_reduce
-    from workbench.collectives.audit import audit
-    from workbench.collectives.hardware import Hardware
-    from workbench.collectives.measure import load_workload, measure_all_reduce
-    from workbench.collectives.record import load_all_reduce
+    from workbench.allreduce.algorithms import all_reduce
+    from workbench.allreduce.measure import load_workload, measure_all_reduce
+    from workbench.allreduce.record import load_all_reduce
+    from workbench.audits.audit import audit
+    from workbench.checkpoints.foreign.restore import inspect_checkpoint, restore_checkpoint
+    from workbench.config.sections import load_config
+    from workbench.devices.hardware import Hardware
+    from workbench.devices.runtime import setup
     from workbench.errors import RunFailed, WorkbenchError
-    from workbench.muon.leaves import MatrixAxes
-    from workbench.muon.optimizer import sharded_muon
-    from workbench.muon.transform import scale_by_sharded_muon
+    from workbench.language.build import train_step
+    from workbench.language.estimate.predictions import estimate, rank_meshes
+    from workbench.optim.muon.leaves import MatrixAxes
+    from workbench.optim.muon.optimizer import sharded_muon
+    from workbench.optim.muon.transform import scale_by_sharded_muon
     from workbench.runs.run import Run
-    from workbench.runtime import setup
     from workbench.sharding.layout import layout
     from workbench.sharding.mesh import make_mesh
-    from workbench.sharding.reshard import plan_reshard
+    from workbench.sharding.reshard.plan import plan_reshard
     from workbench.sharding.rules import constrain, resolve_spec
     from workbench.sharding.specs import filter_spec
-    from workbench.training.build import train_step
-    from workbench.training.config import load_config
-    from workbench.training.estimate import estimate, rank_meshes
     from workbench.training.task import Task
     from workbench.views.exercises import mark
     from workbench.views.explorers import reshard_explorer
@@ -34,26 +34,26 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that steering a run from the command line does not wait for JAX.
 _HOMES = {
-    "collectives.all_reduce": ["all_reduce"],
-    "collectives.audit": ["audit"],
-    "collectives.hardware": ["Hardware"],
-    "collectives.measure": ["load_workload", "measure_all_reduce"],
-    "collectives.record": ["load_all_reduce"],
+    "allreduce.algorithms": ["all_reduce"],
+    "audits.audit": ["audit"],
+    "devices.hardware": ["Hardware"],
+    "allreduce.measure": ["load_workload", "measure_all_reduce"],
+    "allreduce.record": ["load_all_reduce"],
     "errors": ["RunFailed", "WorkbenchError"],
-    "muon.leaves": ["MatrixAxes"],
-    "muon.optimizer": ["sharded_muon"],
-    "muon.transform": ["scale_by_sharded_muon"],
-    "checkpoints.external": ["inspect_checkpoint", "restore_checkpoint"],
+    "optim.muon.leaves": ["MatrixAxes"],
+    "optim.muon.optimizer": ["sharded_muon"],
+    "optim.muon.transform": ["scale_by_sharded_muon"],
+    "checkpoints.foreign.restore": ["inspect_checkpoint", "restore_checkpoint"],
     "runs.run": ["Run"],
-    "runtime": ["setup"],
+    "devices.runtime": ["setup"],
     "sharding.layout": ["layout"],
     "sharding.mesh": ["make_mesh"],
-    "sharding.reshard": ["plan_reshard"],
+    "sharding.reshard.plan": ["plan_reshard"],
     "sharding.rules": ["constrain", "resolve_spec"],
     "sharding.specs": ["filter_spec"],
-    "training.config": ["load_config"],
-    "training.estimate": ["estimate", "rank_meshes"],
-    "training.build": ["train_step"],
+    "config.sections": ["load_config"],
+    "language.estimate.predictions": ["estimate", "rank_meshes"],
+    "language.build": ["train_step"],
     "training.task": ["Task"],
     "views.exercises": ["mark"],
     "views.explorers": ["reshard_explorer"],

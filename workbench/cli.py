@@ -18,19 +18,20 @@ from typing import Annotated, Any
 
 import typer
 
-from workbench import settings
 from workbench.arguments import expand_home
+from workbench.config import settings
+from workbench.config.sections import HOOK_KEYS, load_config
 from workbench.errors import WorkbenchError
-from workbench.runs import fetching, steering
-from workbench.runs.directory import ACTIVE, RunDirectory, Status
+from workbench.runs.control import steering
+from workbench.runs.directory.damage import describe_damage
+from workbench.runs.directory.run_directory import ACTIVE, RunDirectory, Status
 from workbench.runs.goodput import measure_goodput
-from workbench.runs.mirror_state import describe_mirror, read_state
-from workbench.runs.notices import describe_damage
+from workbench.runs.loop.progress import Progress
+from workbench.runs.mirror import fetching
+from workbench.runs.mirror.mirror_state import describe_mirror, read_state
 from workbench.runs.placement import resolve_placement
-from workbench.runs.progress import Progress
 from workbench.runs.run import Run
 from workbench.runs.workers import supervisor
-from workbench.training.config import HOOK_KEYS, load_config
 
 app = typer.Typer(
     help="Sharded training in JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False

@@ -12,11 +12,11 @@ import jax
 from orbax.checkpoint import v1 as ocp
 
 from workbench.checkpoints import shares
-from workbench.checkpoints.external import check_matches
+from workbench.checkpoints.foreign.restore import check_matches
 from workbench.checkpoints.orbax_paths import plain_path, readable
 from workbench.checkpoints.peers import Peers
 from workbench.checkpoints.store import CheckpointStore
-from workbench.cluster import FOREVER_SECONDS
+from workbench.devices.cluster import FOREVER_SECONDS
 from workbench.errors import RunFailed
 
 Publish = Callable[[dict[str, Any], list[str]], None]  # takes the files' checksums, and the hosts that wrote them

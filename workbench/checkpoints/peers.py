@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from workbench.cluster import FOREVER_SECONDS, key_value_store
+from workbench.devices.cluster import FOREVER_SECONDS, key_value_store
 from workbench.errors import RunFailed, WorkbenchError
 
 

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 import xxhash
 
-from workbench.data.config import DataConfig
+from workbench.config.data import DataConfig
 from workbench.data.shards import Shards
 from workbench.errors import WorkbenchError
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from workbench.arguments import expand_home
-from workbench.data import documents
-from workbench.data.documents import Kind, Source
+from workbench.data.text import documents
+from workbench.data.text.documents import Kind, Source
 from workbench.errors import WorkbenchError
 
 Skip = Callable[[Path], bool]  # says which folders to leave out

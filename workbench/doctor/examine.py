@@ -10,11 +10,9 @@ from typing import Any
 import jax
 from jax._src import hardware_utils
 
-from workbench import cluster, runtime
-from workbench.collectives import absent
+from workbench.devices import cluster, compile_only, gpus, runtime
 from workbench.doctor import group, rates, results
 from workbench.doctor.finding import Finding
-from workbench.runs.workers import gpus
 from workbench.units import format_bytes
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
@@ -38,7 +36,7 @@ def check_devices(devices: list[Any]) -> Finding:
     memory = runtime.memory_per_device(devices)
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     figures = {"platform": first.platform, "kind": first.device_kind, "count": len(devices), "memory_bytes": memory}
-    figures |= {"versions": versions, "gpu_compiler": absent.has_compiler()}
+    figures |= {"versions": versions, "gpu_compiler": compile_only.has_compiler()}
     kind = "virtual CPU devices" if first.platform == "cpu" else f"× {first.device_kind}"
     summary = f"{len(devices)} {kind} with {format_bytes(memory)} each to use, under jax {jax.__version__}"
     has_gpu = hardware_utils.has_visible_nvidia_gpu()

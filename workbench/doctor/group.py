@@ -15,13 +15,13 @@ from pathlib import Path
 
 import jax
 
-from workbench import cluster, runtime
+from workbench.devices import cluster, gpus, runtime
+from workbench.devices.processes import python_command
 from workbench.doctor import rates
 from workbench.doctor.finding import Finding
-from workbench.processes import python_command
-from workbench.runs.directory import LOCAL_LOCKS
-from workbench.runs.logs import last_error
-from workbench.runs.workers import gpus, worker
+from workbench.runs.directory.logs import last_error
+from workbench.runs.directory.run_directory import LOCAL_LOCKS
+from workbench.runs.workers import worker
 from workbench.runs.workers.roll_call import Member, RollCall
 from workbench.units import format_count
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from workbench.collectives.hardware import chip_of, received_fraction
+from workbench.devices.hardware import chip_of, received_fraction
 from workbench.doctor.finding import Finding
 from workbench.sharding.mesh import make_mesh
 from workbench.units import format_bytes

@@ -9,15 +9,15 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from workbench.collectives.audit import audit
+from workbench.audits.audit import audit
+from workbench.config.sections import load_config
 from workbench.doctor.finding import Finding, verdict
-from workbench.muon.coefficients import STANDARD
-from workbench.muon.leaves import MatrixAxes
-from workbench.muon.optimizer import sharded_muon
+from workbench.optim.muon.coefficients import STANDARD
+from workbench.optim.muon.leaves import MatrixAxes
+from workbench.optim.muon.optimizer import sharded_muon
 from workbench.runs.run import Run
 from workbench.sharding.mesh import make_mesh
-from workbench.sharding.reshard import plan_reshard
-from workbench.training.config import load_config
+from workbench.sharding.reshard.plan import plan_reshard
 from workbench.units import format_bytes, format_count
 
 _OTHER_VERSION = "Try the versions in environment.yml. If it stays, report it with the output of `doctor --json`."

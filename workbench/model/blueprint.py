@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from workbench.config.hooks import load_hook
+from workbench.config.model import ModelConfig
 from workbench.errors import WorkbenchError
-from workbench.hooks import load_hook
-from workbench.model.config import ModelConfig
-from workbench.model.llama import Llama
+from workbench.model.decoder import Llama
 from workbench.sharding.rules import leaf_name
 
 STACK_NAMES = ("layers", "expert")  # logical axes that stack matrices, where a parameter declares no matrix axes

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from workbench.model import llama
-from workbench.model.config import ModelConfig
+from workbench.config.model import ModelConfig
+from workbench.model import decoder
 from workbench.model.rope import rotations
 from workbench.model.vocabulary import embed, logits_product
 
@@ -22,18 +22,18 @@ Cache = tuple[Array, Array]  # keys and values, each [L, 1, G, T, K]
 
 def _next_logits(config: ModelConfig, params: Any, x: Array) -> Array:
     head = params["embedding" if config.tie_embeddings else "head"].astype(config.dtype)
-    return logits_product(llama.rms_norm(x, params["final_norm"], config.norm_eps), head)[0]
+    return logits_product(decoder.rms_norm(x, params["final_norm"], config.norm_eps), head)[0]
 
 
 def read_prompt(config: ModelConfig, params: Any, tokens: Array, last: Array) -> tuple[Array, Cache]:
     """Returns the logits [V] after position `last` of `tokens` [T], and a cache that is right up to there."""
 
     def attend_and_keep(query: Array, key: Array, value: Array, w: dict[str, Array]) -> tuple[Array, Cache]:
-        return llama.attend_in_row(config, query, key, value, w)[0], (key, value)
+        return decoder.attend_in_row(config, query, key, value, w)[0], (key, value)
 
-    block = functools.partial(llama.block, config, attend_and_keep, *rotations(config, len(tokens)))
+    block = functools.partial(decoder.block, config, attend_and_keep, *rotations(config, len(tokens)))
     x = embed(params["embedding"], tokens, config.dtype)
-    x, cache = lax.scan(block, x, llama.by_layer(config, params["layers"]))
+    x, cache = lax.scan(block, x, decoder.by_layer(config, params["layers"]))
     return _next_logits(config, params, lax.dynamic_slice_in_dim(x, last, 1)), cache
 
 
@@ -56,7 +56,7 @@ def read_token(config: ModelConfig, params: Any, token: Array, position: Array, 
     """Returns the logits [V] after `token` at `position`, and the cache with that token in it."""
     keys, values = cache
     cos, sin = (lax.dynamic_slice_in_dim(table, position, 1) for table in rotations(config, keys.shape[3]))
-    block = functools.partial(llama.block, config, functools.partial(_attend_to_cache, config, position), cos, sin)
-    layers = llama.by_layer(config, params["layers"]) | {"cached_keys": keys, "cached_values": values}
+    block = functools.partial(decoder.block, config, functools.partial(_attend_to_cache, config, position), cos, sin)
+    layers = decoder.by_layer(config, params["layers"]) | {"cached_keys": keys, "cached_values": values}
     x, cache = lax.scan(block, embed(params["embedding"], token[None], config.dtype), layers)
     return _next_logits(config, params, x), cache

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from workbench.model.config import ModelConfig, RopeScaling
+from workbench.config.model import ModelConfig, RopeScaling
 
 Array = jax.Array
 

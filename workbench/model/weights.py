@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from workbench import runtime
+from workbench.devices import runtime
 from workbench.model.folding import TOKENS
 from workbench.sharding.rules import active_mesh, active_spec, constrain
 from workbench.sharding.specs import Axes, axes_of, axes_size

@@ -12,15 +12,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from workbench.config.sections import Config
 from workbench.errors import WorkbenchError
+from workbench.language.build import build_program
+from workbench.optim.schedule import learning_rate
 from workbench.runs import inputs
-from workbench.runs.directory import RunDirectory, Status
+from workbench.runs.directory.recovery import read_snapshot
+from workbench.runs.directory.run_directory import RunDirectory, Status
 from workbench.runs.local_mesh import local_mesh
 from workbench.runs.placement import resolve_placement, whole_number
-from workbench.runs.recovery import read_snapshot
-from workbench.training.build import build_program
-from workbench.training.config import Config
-from workbench.training.schedule import learning_rate
 
 _SHAPE_THE_STATE = ("model.", "optimizer.name", "optimizer.factory", "train.task", "data.tokenizer")
 _FORKABLE_MODEL_KEYS = ("model.context", "model.dtype", "model.attention")

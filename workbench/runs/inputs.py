@@ -7,17 +7,21 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from workbench import hooks
+from workbench.config import hooks
+from workbench.config.sections import HOOK_KEYS, Config
 from workbench.errors import WorkbenchError
-from workbench.runs import corpora, mirroring, pretrained, retention, steering, stored_config
-from workbench.runs.directory import FORMAT, RunDirectory, local_path
-from workbench.training.config import HOOK_KEYS, Config
+from workbench.language import pinned_data, pretrained
+from workbench.runs import retention
+from workbench.runs.control import steering
+from workbench.runs.directory import stored_config
+from workbench.runs.directory.run_directory import FORMAT, RunDirectory, local_path
+from workbench.runs.mirror import mirroring
 
 
 def pin_paths(config: Config) -> Config:
     """Makes the paths of the data and of the user's files absolute."""
     references = {key: hooks.pin(key, reference) for key, reference in config.hooks().items()}
-    return config.override(references | corpora.absolute_paths(config))
+    return config.override(references | pinned_data.absolute_paths(config))
 
 
 def write_inputs(folder: Path, given: Config, parent: RunDirectory | None = None, step: int = 0) -> None:
@@ -35,7 +39,7 @@ def write_inputs(folder: Path, given: Config, parent: RunDirectory | None = None
     mirroring.check_remote(config, record["id"])
     if not config.train.task:  # a task reads its own data
         pretrained.copy_description(folder, config, parent)
-        record |= corpora.pin_corpus(folder, config, parent)
+        record |= pinned_data.pin_corpus(folder, config, parent)
         config = config.override({"model.vocab_size": config.model.vocab_size or record["vocabulary"]})
     stored_config.write_config(folder, config, record)
 
@@ -82,7 +86,7 @@ def changes_of_substance(run: RunDirectory, config: Config) -> stored_config.Cha
     changes = stored_config.without_moved_code(run.path, run.record, changes)
     if "model.revision" not in changes and config.model.revision:  # which identifies the weights
         changes.pop("model.pretrained", None)
-    if "data.tokenizer" in changes and corpora.is_same_tokenizer(run, config):
+    if "data.tokenizer" in changes and pinned_data.is_same_tokenizer(run, config):
         del changes["data.tokenizer"]
     return changes
 
@@ -91,7 +95,7 @@ def _check_same_experiment(run: RunDirectory, config: Config) -> None:
     different = changes_of_substance(run, config)
     only_moved = different and different.keys() <= stored_config.DATA_LOCATIONS
     has_a_path = config.data.path or "data.path" not in different
-    if only_moved and has_a_path and not config.train.task and corpora.is_same_corpus(run, config):
+    if only_moved and has_a_path and not config.train.task and pinned_data.is_same_corpus(run, config):
         return
     if only_moved and config.train.task and all(_has_gone(*change) for change in different.values()):
         warnings.warn("The task's data has moved. The run cannot check that it is the same data.", stacklevel=5)

@@ -5,11 +5,11 @@ import os
 import jax
 from jax.sharding import Mesh
 
-from workbench import runtime
+from workbench.config.mesh_sizes import refit_sizes
+from workbench.config.sections import Config
+from workbench.devices import runtime
 from workbench.runs.placement import Placement, virtual_devices
 from workbench.sharding.mesh import make_mesh
-from workbench.sharding.sizes import refit_sizes
-from workbench.training.config import Config
 
 
 def local_mesh(config: Config, placement: Placement) -> Mesh:

@@ -7,11 +7,11 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from workbench.config.mesh_sizes import device_count, fill_sizes, format_sizes, parse_sizes
+from workbench.config.sections import Config
+from workbench.devices.gpus import first_platform, visible_gpus
 from workbench.errors import WorkbenchError
-from workbench.runs.directory import Status
-from workbench.runs.workers.gpus import first_platform, visible_gpus
-from workbench.sharding.sizes import device_count, fill_sizes, format_sizes, parse_sizes
-from workbench.training.config import Config
+from workbench.runs.directory.run_directory import Status
 
 DEFAULT_VIRTUAL_DEVICES = 8
 MAX_LOCAL_PROCESSES = 64
@@ -83,7 +83,7 @@ def resolve_placement(config: Config, last: Status, devices: Any, mesh: Any, pro
     if isinstance(devices, list | tuple) and not all(hasattr(device, "device_kind") for device in devices):
         raise WorkbenchError(f"devices must be a count or a list of JAX devices, not {devices!r}.")
     if chosen is not None:  # so JAX is loaded already
-        from workbench import runtime
+        from workbench.devices import runtime
 
         runtime.check_runnable(chosen)
     devices = whole_number("devices", len(devices) if isinstance(devices, list | tuple) else devices)

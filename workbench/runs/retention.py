@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
-from workbench.runs import stored_config
-from workbench.runs.directory import RunDirectory
-from workbench.training.config import Config
+from workbench.config.sections import Config
+from workbench.runs.directory import stored_config
+from workbench.runs.directory.run_directory import RunDirectory
 
 KEYS = ("checkpoint.keep", "checkpoint.keep_every", "checkpoint.remote")
 

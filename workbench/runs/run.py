@@ -7,18 +7,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from workbench.config.sections import Config, ConfigSource, load_config
 from workbench.errors import WorkbenchError
-from workbench.runs import inputs, mirroring, steering
-from workbench.runs.commands import Command, Name
-from workbench.runs.directory import RunDirectory, Status, read_json
+from workbench.runs import inputs
+from workbench.runs.control import steering
+from workbench.runs.control.commands import Command, Name
+from workbench.runs.directory.run_directory import RunDirectory, Status, read_json
 from workbench.runs.goodput import Goodput, measure_goodput
+from workbench.runs.mirror import mirroring
 from workbench.runs.placement import check_timeout, resolve_placement, whole_number
-from workbench.training.config import Config, ConfigSource, load_config
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from workbench.muon.plan import MuonPlan
+    from workbench.optim.muon.plan import MuonPlan
     from workbench.sharding.layout import TreeLayout
 
 PathLike = str | os.PathLike[str]
@@ -132,7 +134,7 @@ class Run:
 
     def plan(self) -> "MuonPlan":
         """Returns where Muon works on each matrix of the last mesh, and why the other parameters go to Adam."""
-        from workbench.training.build import muon_plan
+        from workbench.language.build import muon_plan
 
         return muon_plan(self.config, self.status.mesh or "data=1")
 
@@ -299,7 +301,7 @@ class Run:
         Returns:
           That folder.
         """
-        from workbench.runs import exports
+        from workbench.language import exports
 
         return exports.export(self.files, directory, step)
 

@@ -10,17 +10,16 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from workbench import runtime
+from workbench.devices import runtime
 from workbench.errors import WorkbenchError
-from workbench.runs import corpora
-from workbench.runs.directory import RunDirectory
+from workbench.language import pinned_data, sampling
+from workbench.language.build import build_program
+from workbench.language.language_program import LanguageProgram
+from workbench.runs.directory.recovery import load_state, read_snapshot
+from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.local_mesh import local_mesh
 from workbench.runs.placement import Placement, resolve_placement, whole_number
-from workbench.runs.recovery import load_state, read_snapshot
 from workbench.sharding.mesh import make_mesh
-from workbench.training import sampling
-from workbench.training.build import build_program
-from workbench.training.language_task import LanguageProgram
 from workbench.training.program import Program, show_constants
 
 MAX_SAMPLED_TOKENS = 1_000_000
@@ -67,7 +66,7 @@ def sample(
         raise WorkbenchError(f"tokens may be at most {MAX_SAMPLED_TOKENS:,}, not {count:,}.")
     if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
         raise WorkbenchError(f"temperature must be a finite number of 0 or more, not {temperature!r}.")
-    tokenizer = corpora.open_tokenizer(run) if isinstance(prompt, str) else None
+    tokenizer = pinned_data.open_tokenizer(run) if isinstance(prompt, str) else None
     known = min(run.config.model.vocabulary, tokenizer.size if tokenizer else run.config.model.vocabulary)
     tokens = _checked_ids(tokenizer.encode(str(prompt)) if tokenizer else prompt, known)
     with jax.set_mesh(None):

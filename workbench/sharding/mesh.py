@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
-from workbench import runtime
 from workbench.arguments import check_flag
-from workbench.collectives.absent import absent_devices
+from workbench.config.mesh_sizes import Sizes, device_count, fill_sizes, format_sizes
+from workbench.devices import runtime
+from workbench.devices.compile_only import absent_devices
 from workbench.errors import WorkbenchError
 from workbench.sharding.device_order import arrange
-from workbench.sharding.sizes import Sizes, device_count, fill_sizes, format_sizes
 
 AnyMesh = Mesh | AbstractMesh
 MAX_LISTED_DEVICES = 2**22

@@ -12,9 +12,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from workbench.arguments import check_shape, is_array, wrong_type
+from workbench.config.mesh_sizes import Sizes
 from workbench.errors import WorkbenchError, suggest
 from workbench.sharding.mesh import AnyMesh, as_mesh
-from workbench.sharding.sizes import Sizes
 from workbench.sharding.specs import Axes, axes_of, axes_size, check_names, entries_of, to_spec, with_reductions
 
 Rules = Sequence[tuple[str, Any]]

@@ -13,13 +13,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from workbench.config.hooks import Hook
+from workbench.config.sections import Config
 from workbench.errors import WorkbenchError
-from workbench.hooks import Hook
 from workbench.sharding.layout import ArrayLayout, TreeLayout, array_layout
 from workbench.sharding.rules import leaf_name, use_rules
 from workbench.training.checks import check_metrics, check_same_shapes
-from workbench.training.config import Config
-from workbench.training.fits import bytes_per_device, check_fits, compiled_bytes
+from workbench.training.memory_limits import bytes_per_device, check_fits, compiled_bytes
 from workbench.training.stored import fetch, keys_of, nest
 from workbench.training.task import Task
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from matplotlib.ticker import FuncFormatter, LogLocator
 
-from workbench.collectives.all_reduce import ALGORITHMS
-from workbench.collectives.record import AllReduceRecord
+from workbench.allreduce.algorithms import ALGORITHMS
+from workbench.allreduce.record import AllReduceRecord
 from workbench.units import format_bytes
 from workbench.views import style
 from workbench.views.style import Figure, new_figure

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from workbench.sharding.sizes import format_sizes
-from workbench.training.estimate import Estimate
+from workbench.config.mesh_sizes import format_sizes
+from workbench.language.estimate.predictions import Estimate
 from workbench.units import format_bytes
 from workbench.views import style
 from workbench.views.style import Figure, new_figure

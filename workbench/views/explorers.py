@@ -8,9 +8,9 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.arguments import wrong_type
+from workbench.config.mesh_sizes import format_sizes
 from workbench.errors import WorkbenchError
-from workbench.sharding.reshard import ReshardPlan, plan_reshard
-from workbench.sharding.sizes import format_sizes
+from workbench.sharding.reshard.plan import ReshardPlan, plan_reshard
 from workbench.sharding.specs import Axes
 from workbench.units import format_bytes
 from workbench.views.reshards import draw_stage

@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib.collections import PolyCollection
 from matplotlib.patches import Patch
 
+from workbench.config.mesh_sizes import format_sizes
 from workbench.sharding.layout import ArrayLayout, TreeLayout
-from workbench.sharding.sizes import format_sizes
 from workbench.sharding.specs import axes_of
 from workbench.units import format_bytes, format_count
 from workbench.views import style

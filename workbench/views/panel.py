@@ -12,15 +12,16 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.arguments import wrong_type
+from workbench.config.mesh_sizes import all_sizes, format_sizes, parse_sizes, refit_sizes, without_unit_axes
+from workbench.config.sections import Config
 from workbench.errors import RunFailed, WorkbenchError
-from workbench.runs import mirroring, notices
-from workbench.runs.directory import ACTIVE, Status
+from workbench.language.rows import check_row_splits
+from workbench.runs.directory import damage
+from workbench.runs.directory.run_directory import ACTIVE, Status
+from workbench.runs.mirror import mirroring
 from workbench.runs.placement import default_devices
 from workbench.runs.run import Run
 from workbench.runs.workers.supervisor import absent_workers
-from workbench.sharding.sizes import all_sizes, format_sizes, parse_sizes, refit_sizes, without_unit_axes
-from workbench.training.config import Config
-from workbench.training.rows import check_row_splits
 from workbench.views.cells import HomeCells
 from workbench.views.runs import draw_live
 from workbench.views.widgets import SummarizedBox, as_html, fitted, new_picture, wrapping_row
@@ -191,7 +192,7 @@ class ControlPanel(SummarizedBox):
             self._refusal = ""
         self._collect_commands()
         repeats_failure = failure and self._refusal.endswith(failure)
-        problems = [failure, notices.describe_damage(self.run.files), "" if repeats_failure else self._refusal]
+        problems = [failure, damage.describe_damage(self.run.files), "" if repeats_failure else self._refusal]
         return [problem for problem in problems if problem]
 
     def refresh(self, picture: bool = True) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from matplotlib.patches import Patch
 
-from workbench.collectives.audit import Report
-from workbench.muon.plan import REASONS, MuonPlan
-from workbench.sharding.sizes import format_sizes
+from workbench.audits.audit import Report
+from workbench.config.mesh_sizes import format_sizes
+from workbench.optim.muon.plan import REASONS, MuonPlan
 from workbench.units import format_bytes, format_count
 from workbench.views import style
 from workbench.views.style import Figure, new_figure

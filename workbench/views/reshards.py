@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from matplotlib.collections import PolyCollection
 
-from workbench.sharding.reshard import ReshardPlan
-from workbench.sharding.reshard_steps import Step
-from workbench.sharding.sizes import format_sizes
+from workbench.config.mesh_sizes import format_sizes
+from workbench.sharding.reshard.plan import ReshardPlan
+from workbench.sharding.reshard.steps import Step
 from workbench.units import format_bytes
 from workbench.views import style
 from workbench.views.layouts import rectangle

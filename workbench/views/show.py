@@ -6,15 +6,15 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from workbench.collectives.audit import Report
-from workbench.collectives.record import AllReduceRecord
+from workbench.allreduce.record import AllReduceRecord
+from workbench.audits.audit import Report
 from workbench.errors import WorkbenchError
-from workbench.muon.plan import MuonPlan
+from workbench.language.estimate.predictions import Estimate
+from workbench.optim.muon.plan import MuonPlan
 from workbench.runs.run import Run
 from workbench.sharding.layout import ArrayLayout, TreeLayout, layout
 from workbench.sharding.mesh import AnyMesh, as_mesh
-from workbench.sharding.reshard import ReshardPlan
-from workbench.training.estimate import Estimate
+from workbench.sharding.reshard.plan import ReshardPlan
 from workbench.views import all_reduce, estimates, layouts, programs, reshards, runs
 from workbench.views.style import Figure
 

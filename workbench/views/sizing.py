@@ -5,13 +5,13 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from workbench import settings
 from workbench.arguments import check_whole
-from workbench.collectives.hardware import CHIPS, find_hardware
+from workbench.config import settings
+from workbench.config.mesh_sizes import parse_sizes
+from workbench.config.sections import load_config
+from workbench.devices.hardware import CHIPS, find_hardware
 from workbench.errors import WorkbenchError
-from workbench.sharding.sizes import parse_sizes
-from workbench.training.config import load_config
-from workbench.training.estimate import MAX_CHIPS, estimate, rank_meshes
+from workbench.language.estimate.predictions import MAX_CHIPS, estimate, rank_meshes
 from workbench.views import style
 from workbench.views.estimates import draw_estimate
 from workbench.views.widgets import SummarizedBox, as_html, fitted, new_picture, wrapping_row

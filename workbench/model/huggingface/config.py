@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from workbench.config.model import ModelConfig, RopeScaling
 from workbench.errors import WorkbenchError
-from workbench.model.config import ModelConfig, RopeScaling
 from workbench.model.huggingface.finding import read_json
 
 _NAMES = {

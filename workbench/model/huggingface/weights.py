@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from workbench.config.model import ModelConfig
 from workbench.errors import WorkbenchError
-from workbench.model.config import ModelConfig
 from workbench.model.huggingface.files import WeightFiles
 from workbench.model.huggingface.finding import is_local
 from workbench.model.huggingface.tensors import Parameter, parameter

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from workbench import cluster
-from workbench.runs.directory import RunDirectory
+from workbench.devices import cluster
+from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.workers.roll_call import Member, RollCall
 
 _MESSAGE_BYTES = 1024

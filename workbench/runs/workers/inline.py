@@ -12,22 +12,23 @@ from typing import Any, NoReturn
 import jax
 from jax.sharding import Mesh
 
+from workbench.config.mesh_sizes import format_sizes
+from workbench.devices.processes import python_command
 from workbench.errors import RunFailed
-from workbench.processes import python_command
-from workbench.runs import hangs, steering
-from workbench.runs.command_queue import CommandQueue
-from workbench.runs.directory import RunDirectory
-from workbench.runs.escapes import Exit, Interrupt, Outcome, Stalled
-from workbench.runs.failures import reporting_failure
+from workbench.runs.control import steering
+from workbench.runs.control.command_queue import CommandQueue
+from workbench.runs.directory import hangs
+from workbench.runs.directory.locks import Lock
+from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.local_mesh import local_mesh
-from workbench.runs.locks import Lock
-from workbench.runs.loop import Loop
+from workbench.runs.loop.loop import Loop
 from workbench.runs.placement import Placement, resolve_placement
-from workbench.runs.watchdog import Escape, Watchdog
+from workbench.runs.watchdog.escapes import Exit, Interrupt, Outcome, Stalled
+from workbench.runs.watchdog.watchdog import Escape, Watchdog
 from workbench.runs.workers import supervisor
+from workbench.runs.workers.failures import reporting_failure
 from workbench.runs.workers.group import Group
 from workbench.sharding.mesh import with_auto_axes
-from workbench.sharding.sizes import format_sizes
 
 
 def _hand_over(

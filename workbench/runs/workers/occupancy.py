@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
+from workbench.devices import gpus
+from workbench.devices.gpus import Gpu
 from workbench.errors import WorkbenchError
 from workbench.runs.placement import Placement
-from workbench.runs.workers import gpus
-from workbench.runs.workers.gpus import Gpu
 from workbench.units import format_bytes
 
 TPU_FILES = re.compile(r"/dev/(accel|vfio/)\d+")

@@ -5,7 +5,7 @@ import time
 
 import psutil
 
-from workbench.runs.directory import RunDirectory
+from workbench.runs.directory.run_directory import RunDirectory
 
 _BUSY_FRACTION = 0.1  # of one core
 

@@ -2,9 +2,9 @@
 
 import math
 
-from workbench.runs.command_queue import CommandQueue
-from workbench.runs.commands import Command
-from workbench.runs.directory import RunDirectory
+from workbench.runs.control.command_queue import CommandQueue
+from workbench.runs.control.commands import Command
+from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.placement import Placement
 
 REHEARSE = "WORKBENCH_REHEARSE"  # in the environment of workers whose placement is on trial

@@ -10,10 +10,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from workbench import cluster
+from workbench.devices import cluster
 from workbench.errors import RunFailed
-from workbench.runs.locks import BEAT_SECONDS, is_flocked, take_flock
-from workbench.runs.logs import write_atomically
+from workbench.runs.directory.locks import BEAT_SECONDS, is_flocked, take_flock
+from workbench.runs.directory.logs import write_atomically
 
 STAGES = ("start", "verify the data and checkpoint", "restore and compile")
 Member = dict[str, Any]

@@ -13,18 +13,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from workbench.config.mesh_sizes import format_sizes, refit_sizes
+from workbench.devices.processes import python_command
 from workbench.errors import RunFailed
-from workbench.processes import python_command
-from workbench.runs import hangs
-from workbench.runs.command_queue import CommandQueue
-from workbench.runs.commands import Command
-from workbench.runs.directory import ACTIVE, WAITING, RunDirectory
-from workbench.runs.locks import Lock
-from workbench.runs.logs import last_error
+from workbench.runs.control.command_queue import CommandQueue
+from workbench.runs.control.commands import Command
+from workbench.runs.directory import hangs
+from workbench.runs.directory.locks import Lock
+from workbench.runs.directory.logs import last_error
+from workbench.runs.directory.run_directory import ACTIVE, WAITING, RunDirectory
 from workbench.runs.placement import Placement
 from workbench.runs.workers.pulse import Pulse
 from workbench.runs.workers.relaunch import REHEARSE, Relaunch
-from workbench.sharding.sizes import format_sizes, refit_sizes
 
 FINAL_ERROR = 2  # the exit code of a worker whose error would come again
 RESTARTING = "Restarting from the last checkpoint."

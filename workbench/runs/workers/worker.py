@@ -14,22 +14,22 @@ from typing import Any, NoReturn
 
 import jax
 
-from workbench import cluster, runtime
+from workbench.config.mesh_sizes import refit_sizes
+from workbench.devices import cluster, gpus, runtime
 from workbench.errors import RunFailed, WorkbenchError
-from workbench.runs import hangs
-from workbench.runs.command_queue import CommandQueue
-from workbench.runs.directory import LOCAL_LOCKS, RunDirectory
-from workbench.runs.escapes import Exit, Outcome
-from workbench.runs.failures import reporting_failure
-from workbench.runs.loop import Loop
+from workbench.runs.control.command_queue import CommandQueue
+from workbench.runs.directory import hangs
+from workbench.runs.directory.run_directory import LOCAL_LOCKS, RunDirectory
+from workbench.runs.loop.loop import Loop
 from workbench.runs.placement import virtual_devices
-from workbench.runs.watchdog import Watchdog
-from workbench.runs.workers import gpus, occupancy
+from workbench.runs.watchdog.escapes import Exit, Outcome
+from workbench.runs.watchdog.watchdog import Watchdog
+from workbench.runs.workers import occupancy
+from workbench.runs.workers.failures import reporting_failure
 from workbench.runs.workers.group import Group
 from workbench.runs.workers.relaunch import REHEARSE
 from workbench.runs.workers.supervisor import FINAL_ERROR
 from workbench.sharding.mesh import make_mesh
-from workbench.sharding.sizes import refit_sizes
 
 
 def choose_gpus(rank: int, members: list[dict[str, Any]], per_process: int | None) -> list[int] | None:

@@ -1,0 +1,125 @@
+"""The product as it is delivered: its wheel, its docs and its notebooks."""
+
+import graphlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import grimp
+import nbformat
+import papermill
+import psutil
+import pytest
+from helpers import ROOT, assert_same_losses, eventually, uninterrupted
+
+import workbench as wb
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "(?:python|bash)")], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path):
+    """Blocks marked `python` or `bash` run. Those marked `sh` install things or need a cluster."""
+    environment = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    for program, language in (([sys.executable, "-c"], "python"), (["bash", "-ec"], "bash")):
+        subprocess.run([*program, "\n".join(blocks(page, language))], cwd=tmp_path, env=environment, check=True)
+
+
+def test_docs_name_every_key_and_public_name_and_link_to_what_exists():
+    keys, api = ((ROOT / "docs" / name).read_text("utf-8") for name in ("config.md", "api.md"))
+    for section, values in wb.load_config("tiny").model_dump(exclude={"seed"}).items():
+        assert [key for key in values if f"`{section}.{key}`" not in keys] == []
+    assert [name for name in wb.__all__ if f"wb.{name}" not in api] == []
+    for page in PAGES:
+        links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+        assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_each_notebook_is_on_the_page_of_questions():
+    page = (ROOT / "docs/notebooks.md").read_text("utf-8")
+    assert [path.name for path in NOTEBOOKS if path.name not in page] == []
+
+
+def test_no_modules_import_one_another_in_a_circle():
+    graph = grimp.build_graph("workbench", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) - {"workbench"} for name in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(graph.modules)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebooks_are_committed_with_clean_outputs(path):
+    cells = nbformat.read(path, 4).cells
+    assert cells[0].source.splitlines()[0].endswith("?") and cells[1].metadata.tags == ["parameters"]
+    assert "Things to try" in cells[-1].source and path.stat().st_size < 1_000_000
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not any(output.output_type == "error" or output.get("name") == "stderr" for output in outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count, legs", [(1, [1]), (4, [4, 2, 3])])
+def test_the_quickstart_fits_itself_to_the_accelerators_found(tmp_path, count, legs):
+    """CPU devices stand in for accelerators, whose count `wb.setup` cannot choose."""
+    notebook = nbformat.read(NOTEBOOKS[0], 4)
+    stand_in = f"from workbench import runtime\nruntime.setup({count})\nruntime.is_virtual = lambda: False"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(stand_in))
+    nbformat.write(notebook, tmp_path / "in.ipynb")
+    parameters = {"config_name": "tiny", "steps": 6, "directory": str(tmp_path / "runs")}
+    papermill.execute_notebook(tmp_path / "in.ipynb", tmp_path / "out.ipynb", parameters, progress_bar=False)
+    (resumed,) = tmp_path.glob("runs/*/resumed")
+    assert list(wb.Run.open(resumed).metrics().devices.drop_duplicates()) == legs
+
+
+@pytest.mark.slow
+def test_a_wheel_works_outside_the_checkout(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", ROOT], check=True
+    )
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    for arguments in (["train", "tiny", "run", "--devices=1"], ["init", "mine"]):
+        subprocess.run([tmp_path / "site/bin/workbench", *arguments], cwd=tmp_path, env=environment, check=True)
+    assert_same_losses(wb.Run.open(tmp_path / "run"), uninterrupted(), tolerance=0)
+    assert sorted(path.name for path in (tmp_path / "mine/notebooks").glob("*.ipynb")) == [p.name for p in NOTEBOOKS]
+    assert (tmp_path / "site/workbench/bundled/configs/workloads/llama-70b.yaml").exists()
+
+
+def test_source_lines_where_packages_lie_inside_the_standard_library(tmp_path):
+    """That is where conda and pyenv install a wheel, and JAX takes all that is there for Python's own code."""
+    site = tmp_path / "site-packages"
+    shutil.copytree(ROOT / "workbench", site / "workbench")
+    shutil.copytree(ROOT / "configs", site / "workbench/bundled/configs")
+    program = f"""
+import sys, sysconfig
+sys.path.insert(0, {str(site)!r})
+paths, get_path = {{"stdlib": {str(tmp_path)!r}, "purelib": {str(site)!r}}}, sysconfig.get_path
+sysconfig.get_path = lambda name, *more: paths.get(name) or get_path(name, *more)
+import workbench as wb
+wb.setup(8)
+print(wb.__file__, *(c.source for c in wb.audit(*wb.train_step("tiny", "fsdp=8")).collectives))
+"""
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert printed.startswith(str(site)) and "decoder.py:" in printed and "exchange.py:" in printed
+
+
+@pytest.mark.slow
+def test_a_sweep_survives_an_interruption_and_a_failed_point(tmp_path):
+    command = [sys.executable, ROOT / "notebooks/sweep.py", tmp_path, "--optimizers", "muon", "--meshes", "fsdp=1"]
+    with psutil.Popen([*command, "--learning-rates", "5e-3"]) as sweep:
+        eventually((tmp_path / "muon-0.005-fsdp=1/checkpoints/20").exists)
+        for process in [sweep, *sweep.children(recursive=True)]:
+            process.send_signal(signal.SIGKILL)
+    run = wb.Run.open(tmp_path / "muon-0.005-fsdp=1")
+    first_rows = run.metrics()[:20]
+    again = subprocess.run([*command, "--learning-rates", "1e30", "5e-3"], capture_output=True, text=True)
+    assert again.returncode == 1 and "failed: Step" in again.stdout and "0.005-fsdp=1: finished" in again.stdout
+    assert list(run.metrics().time[:20]) == list(first_rows.time), "it went on, and did not start over"
+    assert_same_losses(run, uninterrupted(), tolerance=0)

@@ -1,0 +1,1 @@
+"""Reading a compiled program: its collectives, arithmetic, memory and predicted time."""

@@ -1,0 +1,1 @@
+"""Orbax checkpoints that other programs wrote."""

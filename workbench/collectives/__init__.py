@@ -1,1 +1,0 @@
-"""Collectives: reading them out of compiled programs, costing them, and all-reduce algorithms."""

@@ -1,0 +1,137 @@
+"""Users' functions, named as `file.py:function` or `module:function`. Their errors name the key, file and line."""
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from workbench.arguments import expand_home
+from workbench.config import settings
+from workbench.errors import WorkbenchError
+
+_loaded: dict[str, bytes] = {}  # each of the user's files as it was when this process last ran it, by path
+
+
+@dataclasses.dataclass(frozen=True)
+class Hook:
+    """The function that the config's `key` names as `reference`."""
+
+    key: str
+    reference: str
+    function: Callable[..., Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        with self.blamed():
+            return self.function(*arguments)
+
+    def error(self, cause: str) -> WorkbenchError:
+        return WorkbenchError(f"{self.key} {self.reference!r} {cause}")
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Reports whatever is raised within as this hook's fault."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, WorkbenchError) and self.reference in str(error):
+                raise
+            raise self.error(f"failed{_line_in(source_file(self.reference), error)}: {_describe(error)}") from error
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"
+
+
+def _line_in(file: Path | None, error: Exception) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == file]
+    return f" at line {lines[-1]}" if lines else ""
+
+
+def source_file(reference: str) -> Path | None:
+    """Returns the file that `reference` names: the user's, or else a bundled example. A module's, once imported."""
+    source = reference.rpartition(":")[0]
+    if not source.endswith(".py"):
+        file = getattr(sys.modules.get(source), "__file__", None)
+        return Path(file) if file else None
+    own = expand_home(source)
+    example = settings.bundled("notebooks") / source
+    return (example if example.is_file() and not own.exists() else own).resolve()
+
+
+def _files(references: Iterable[str]) -> list[Path]:
+    return sorted({file for file in map(source_file, references) if file})
+
+
+def present_sources(references: Iterable[str]) -> dict[str, bytes]:
+    """Returns what the files that the references name hold now, by path."""
+    return {str(file): file.read_bytes() for file in _files(references) if file.is_file()}
+
+
+def loaded_sources(references: Iterable[str]) -> dict[str, bytes]:
+    """Returns what those files held when this process last ran them."""
+    return {str(file): _loaded[str(file)] for file in _files(references) if str(file) in _loaded}
+
+
+def checksums(sources: Mapping[str, bytes]) -> dict[str, str]:
+    return {path: hashlib.sha256(source).hexdigest() for path, source in sources.items()}
+
+
+def pin(key: str, reference: str) -> str:
+    """Returns a reference that means the same from any working directory."""
+    source, _, name = reference.rpartition(":")
+    if not source.endswith(".py"):
+        return reference
+    file = source_file(reference)
+    if file is None or not file.is_file():
+        raise WorkbenchError(f"{key}: there is no file {file}.")
+    return f"{file}:{name}"
+
+
+def _import(reference: str) -> ModuleType:
+    source = reference.rpartition(":")[0]
+    if source == "__main__":
+        raise ImportError("workers cannot import a notebook or a script's main module, so move it to a file")
+    if source.endswith(".py") and (file := source_file(reference)):
+        # Compiled from its text, since Python's bytecode cache misses an edit made within the same second.
+        module = ModuleType(f"workbench_factory_{file.stem}")
+        module.__file__ = str(file)
+        sys.modules[module.__name__] = module
+        text = _loaded[str(file)] = file.read_bytes()
+        name = str(file).encode(errors="backslashreplace").decode()  # JAX cannot trace a file whose path is not UTF-8
+        exec(compile(text, name, "exec"), vars(module))
+        return module
+    sys.path.append(str(Path.cwd()))
+    try:
+        module = importlib.import_module(source)
+        for path, text in present_sources([reference]).items():
+            if _loaded.setdefault(path, text) != text:
+                module = importlib.reload(module)
+                _loaded[path] = text
+        return module
+    finally:
+        sys.path.pop()
+
+
+def load_hook(key: str, reference: str, parameters: Sequence[str]) -> Hook:
+    """Imports a function, and checks that it can be called with `parameters`."""
+    name = reference.rpartition(":")[2]
+    try:
+        hook = Hook(key, reference, getattr(_import(reference), name))
+    except Exception as error:
+        where = _line_in(source_file(reference), error)
+        raise WorkbenchError(f"{key} {reference!r} cannot be loaded{where}: {_describe(error)}.") from error
+    try:
+        inspect.signature(hook.function).bind(*parameters)
+    except TypeError as error:
+        raise hook.error(f"must be a function {name}({', '.join(parameters)}): {error}.") from None
+    except ValueError:  # a built-in function may have no signature to check
+        pass
+    return hook

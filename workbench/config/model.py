@@ -1,0 +1,112 @@
+"""The `model` section of a config."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from workbench.config.settings import Operational, Reference, Section
+
+
+class RopeScaling(Section):
+    """A stretching of RoPE's wavelengths, under Hugging Face's names. docs/models.md says which type reads which."""
+
+    rope_type: Literal["llama3", "linear", "dynamic", "yarn", "longrope"] = "llama3"
+    factor: PositiveFloat = 8.0
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    original_max_position_embeddings: PositiveInt = 8192
+    attention_factor: PositiveFloat | None = None
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    short_factor: tuple[PositiveFloat, ...] = ()
+    long_factor: tuple[PositiveFloat, ...] = ()
+
+    @property
+    def gain(self) -> float:
+        """What queries and keys are each multiplied by."""
+        if self.rope_type not in ("yarn", "longrope"):
+            return 1.0
+        if self.attention_factor:
+            return self.attention_factor
+        stretch = math.log(max(self.factor, 1))
+        if self.rope_type == "yarn":
+            return 1 + stretch / 10
+        return math.sqrt(1 + stretch / math.log(max(self.original_max_position_embeddings, 2)))
+
+
+class ModelConfig(Section):
+    """The decoder's sizes, or where another model comes from. docs/config.md describes each key."""
+
+    layers: int = Field(2, ge=1, le=4096)
+    width: PositiveInt = 64
+    heads: PositiveInt = 4
+    kv_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    mlp_width: PositiveInt = 128
+    vocab_size: PositiveInt | None = None
+    context: PositiveInt = 32
+    tie_embeddings: bool = False
+    rope_theta: PositiveFloat = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    norm_eps: PositiveFloat = 1e-5
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    sliding_window: PositiveInt | None = None
+    sliding_layers: tuple[NonNegativeInt, ...] | None = None
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    attention: Literal["auto", "blockwise", "plain"] = "auto"
+    remat: Annotated[bool, Operational] = False
+    unroll: Annotated[bool, Operational] = False
+    pretrained: str | None = None
+    revision: str | None = None
+    factory: Reference | None = None
+    options: dict[str, Any] = {}
+
+    def __hash__(self) -> int:  # a model holds its config as static data, and `options` is a dict
+        return hash(self.model_dump_json())
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.width // self.heads
+
+    @property
+    def vocabulary(self) -> int:
+        """The vocabulary's size. Until a run has seen its corpus, that of byte tokens."""
+        return self.vocab_size or 256
+
+    @property
+    def windowed(self) -> list[bool]:
+        """For each layer, whether it has the sliding window."""
+        chosen = range(self.layers) if self.sliding_layers is None else self.sliding_layers
+        return [self.sliding_window is not None and layer in chosen for layer in range(self.layers)]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.pretrained and self.factory:
+            raise ValueError("set pretrained or factory, not both")
+        if self.factory:
+            return self
+        if self.options:
+            raise ValueError("options are passed to a factory, but there is none")
+        if self.heads % self.key_heads:
+            raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
+        if self.head_width % 2 or (self.head_dim is None and self.width % self.heads):
+            raise ValueError(f"RoPE needs an even head size. Make width ({self.width}) / heads ({self.heads}) even")
+        if self.sliding_layers and not self.sliding_window:
+            raise ValueError("sliding_layers needs a sliding_window")
+        if max(self.sliding_layers or [0]) >= self.layers:
+            raise ValueError(f"sliding_layers counts the {self.layers} layers from 0")
+        scaling = self.rope_scaling
+        pairs = self.head_width // 2
+        is_longrope = scaling is not None and scaling.rope_type == "longrope"
+        if scaling and is_longrope and not len(scaling.short_factor) == len(scaling.long_factor) == pairs:
+            raise ValueError(f"rope_scaling's short_factor and long_factor need {pairs} numbers, half the head size")
+        return self

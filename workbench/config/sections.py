@@ -1,0 +1,241 @@
+"""The config of a run. docs/config.md describes each key."""
+
+import dataclasses
+import operator
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from workbench.config import settings
+from workbench.config.data import DataConfig
+from workbench.config.mesh_sizes import Sizes, format_sizes, parse_sizes
+from workbench.config.mirror_url import check_url
+from workbench.config.model import ModelConfig
+from workbench.config.settings import Operational, Reference, Section
+from workbench.errors import WorkbenchError, suggest
+
+DEFAULT_RULES = (
+    ("batch", ("data", "fsdp")),
+    ("expert", ("expert",)),
+    ("vocab", ("tensor",)),
+    ("heads", ("tensor",)),
+    ("kv_heads", ("tensor",)),
+    ("mlp", ("tensor",)),
+    ("embed", ("fsdp",)),
+    ("layers", ()),
+    ("head_dim", ()),
+    ("norm", ()),
+)
+MAX_BATCH_SIZE = 2**24  # rows
+HOOK_KEYS = ("model.factory", "optimizer.factory", "train.loss", "train.metrics", "train.task")
+
+
+class Cooldown(Section):
+    """From `step` on, the rate falls in a straight line from `rate` to the final one."""
+
+    step: NonNegativeInt
+    rate: NonNegativeFloat
+
+
+class OptimizerConfig(Section):
+    name: Literal["muon", "adamw"] = "muon"
+    factory: Reference | None = None
+    options: dict[str, Any] = {}
+    learning_rate: PositiveFloat = 3e-3
+    adam_scale: PositiveFloat = 1.0
+    schedule: Literal["linear", "cosine", "constant", "wsd"] = "linear"
+    decay_fraction: float = Field(0.2, gt=0, le=1)
+    cooldown: Cooldown | None = None
+    warmup_steps: NonNegativeInt = 10
+    final_fraction: float = Field(0.1, ge=0, le=1)
+    weight_decay: NonNegativeFloat = 0.0
+    clip: PositiveFloat | None = 1.0
+    momentum: float = Field(0.9, ge=0, lt=1)
+    adam_b1: float = Field(0.9, ge=0, lt=1)
+    adam_b2: float = Field(0.99, ge=0, lt=1)
+    ns_coeffs: Literal["standard", "polar_express"] = "standard"
+    ns_steps: int = Field(5, ge=1, le=32)
+    ns_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    ns_form: Literal["auto", "plain"] = "auto"
+
+    @model_validator(mode="after")
+    def _options_have_a_reader(self) -> Self:
+        if self.options and not self.factory:
+            raise ValueError("options are passed to a factory, but there is none")
+        return self
+
+
+class TrainConfig(Section):
+    steps: int = Field(100, ge=1, lt=2**31)
+    batch_size: int = Field(8, ge=1, le=MAX_BATCH_SIZE)
+    microbatches: Annotated[PositiveInt, Operational] = 1
+    eval_every: PositiveInt = 50
+    eval_tokens: PositiveInt | None = 4096
+    loss: Reference | None = None
+    whole_logits: bool = False
+    metrics: Annotated[Reference | None, Operational] = None
+    task: Reference | None = None
+    options: dict[str, Any] = {}
+    tensorboard: Annotated[bool, Operational] = False
+
+    @model_validator(mode="after")
+    def _hooks_have_a_reader(self) -> Self:
+        if self.options and not self.task:
+            raise ValueError("options are passed to a task, but there is none")
+        if self.task and (self.loss or self.metrics):
+            raise ValueError("loss and metrics are the language model's. A task computes its own")
+        return self
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt = 50
+    keep: PositiveInt = 3
+    keep_every: PositiveInt | None = None
+    remote: Annotated[str | None, BeforeValidator(lambda url: url if url is None else check_url(url))] = None
+    remote_wait_seconds: NonNegativeFloat = 300.0
+
+
+class PlacementConfig(Section):
+    mesh: str = "fsdp=-1"
+    devices: PositiveInt | None = None
+    spare_devices: bool = True
+    rules: tuple[tuple[str, tuple[str, ...]], ...] = DEFAULT_RULES
+
+    @field_validator("mesh", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> str:
+        return format_sizes(parse_sizes(value))
+
+    @field_validator("rules", mode="before")
+    @classmethod
+    def _axes_as_tuples(cls, value: Any) -> Any:
+        try:
+            pairs = value.items() if isinstance(value, Mapping) else value
+            return [(name, (axes,) if isinstance(axes, str) else axes or ()) for name, axes in pairs]
+        except (TypeError, ValueError):
+            raise ValueError(
+                "write rules as [name, axes] pairs, such as [[batch, [data, fsdp]], [embed, fsdp]]"
+            ) from None
+
+    @property
+    def all_rules(self) -> tuple[tuple[str, tuple[str, ...]], ...]:
+        """`rules`, with what the axis `context` needs unless they name it: it splits time, and weights as fsdp does."""
+        if any("context" in (name, *axes) for name, axes in self.rules):
+            return self.rules
+        rules = []
+        for name, axes in self.rules:
+            if name != "batch" and "fsdp" in axes:
+                rules.append((name, (*axes, "context")))
+            rules.append((name, axes))
+        return (*rules, ("context", ("context",)))
+
+    def check_axes(self, sizes: Sizes) -> None:
+        """Refuses a mesh axis that no rule uses, since its devices would only repeat one another's work."""
+        used = [axis for _, axes in self.all_rules for axis in axes]
+        for axis, size in parse_sizes(sizes).items():
+            if axis not in used and size != 1:
+                raise WorkbenchError(f"No rule in placement.rules uses the mesh axis {axis!r}. {suggest(axis, used)}")
+
+
+class ElasticConfig(Section):
+    max_retries: NonNegativeInt = 3
+    timeout_seconds: PositiveFloat = 300.0
+    min_devices: PositiveInt | None = None
+    heartbeat_seconds: float = Field(60.0, ge=2)
+    idle_seconds: NonNegativeFloat = 600.0
+    step_timeout_seconds: PositiveFloat | None = None
+    stop_timeout_seconds: PositiveFloat = 600.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The dotted keys that a config's file wrote, and those that overrides gave. Configs are equal whatever it is."""
+
+    written: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+    overridden: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+
+
+def _dotted_keys(values: Mapping[str, Any]) -> frozenset[str]:
+    nested = {f"{name}.{key}" for name, value in values.items() if isinstance(value, Mapping) for key in value}
+    return frozenset(values) | nested
+
+
+class Config(Section):
+    seed: int = Field(0, ge=0, lt=2**32)
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    checkpoint: Annotated[CheckpointConfig, Operational] = CheckpointConfig()
+    placement: Annotated[PlacementConfig, Operational] = PlacementConfig()
+    elastic: Annotated[ElasticConfig, Operational] = ElasticConfig()
+    _origin: Origin = Origin()
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    @property
+    def stop_limit(self) -> float:
+        """The seconds within which a stop ends the run, the last upload to its mirror included."""
+        uploading = self.checkpoint.remote_wait_seconds if self.checkpoint.remote else 0
+        return self.elastic.stop_timeout_seconds + uploading
+
+    def override(self, overrides: Mapping[str, Any] | None) -> "Config":
+        """Returns a copy with dotted keys, such as `{"train.steps": 40}`, replaced."""
+        config = settings.validate(Config, self.model_dump(), overrides, "The overrides")
+        config._origin = Origin(self._origin.written, self._origin.overridden | _dotted_keys(overrides or {}))
+        return config
+
+    def with_pretrained_sizes(self) -> "Config":
+        """Returns the config with the sizes of `model.pretrained` filled in, if it names a model."""
+        if not self.model.pretrained:
+            return self
+        from workbench.model.huggingface import config, finding
+
+        folder = finding.find(self.model.pretrained, self.model.revision, ["config.json"], enough=["config.json"])
+        return self.override(config.read_config(folder))
+
+    def hooks(self) -> dict[str, str]:
+        """Returns the user's functions that the config names, by key."""
+        references = {key: operator.attrgetter(key)(self) for key in HOOK_KEYS}
+        return {key: reference for key, reference in references.items() if reference}
+
+
+ConfigSource = Config | str | os.PathLike[str]
+
+
+def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Reads and validates a config.
+
+    Args:
+      source: A bundled name, such as "tiny" or "small", the path of a YAML file, or a config.
+      overrides: Values by dotted key, such as `{"train.steps": 40}`.
+
+    Returns:
+      A frozen config, with every default filled in.
+    """
+    if isinstance(source, Config):
+        return source.override(overrides)
+    if not isinstance(source, str | os.PathLike):
+        raise WorkbenchError(
+            f"A config is a bundled name, the path of a YAML file or a loaded config, not {source!r:.60}. "
+            "Give settings as overrides: wb.load_config('tiny', {'train.steps': 40})."
+        )
+    path = settings.locate(source, settings.bundled("configs"))
+    origin = f"{source} with its overrides" if overrides else source
+    values = settings.read_yaml(path)
+    config = settings.validate(Config, values, overrides, origin)
+    config._origin = Origin(_dotted_keys(values), _dotted_keys(overrides or {}))
+    return config

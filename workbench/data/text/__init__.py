@@ -1,0 +1,1 @@
+"""Documents, the tokenizers that encode them, and the cache of their tokens."""

@@ -1,0 +1,1 @@
+"""The language-model task: its loss, data, sampling, pretrained weights and exports."""

@@ -1,0 +1,1 @@
+"""Predictions of a train step's memory, traffic and time."""

@@ -1,0 +1,60 @@
+"""A run's pretrained model: pinning and checking it when the run is created, and keeping its description."""
+
+from pathlib import Path
+
+from workbench.arguments import expand_home
+from workbench.config.sections import Config
+from workbench.errors import WorkbenchError
+from workbench.model.huggingface import finding
+from workbench.model.huggingface.config import KEYS, read_config
+from workbench.runs.directory.run_directory import RunDirectory
+
+
+def _inspected(config: Config, name: str) -> Config:
+    from workbench.model.blueprint import Blueprint  # these import JAX, which steering a run does without
+    from workbench.model.huggingface.files import WeightFiles
+
+    folder = finding.find(name, config.model.revision, finding.DESCRIPTION)
+    config = config.override(read_config(folder))
+    files = WeightFiles(name, folder.name)
+    if config.model.tie_embeddings and files.head_differs():  # transformers then keeps both
+        config = config.override({"model.tie_embeddings": False})
+    files.matched_to(Blueprint(config.model).params)
+    return config.override({"model.revision": files.fingerprint() if finding.is_local(name) else folder.name})
+
+
+def pin(config: Config, run: RunDirectory | None = None) -> Config:
+    """Fills in the pretrained model's architecture and revision, and refuses weights that do not fit them.
+
+    A config that is given to its `run` again means the model that the run was created with, wherever the Hub has
+    moved since. A folder is looked at again, if the run has its fingerprint.
+    """
+    name = config.model.pretrained
+    if not name:
+        if config.model.revision:
+            raise WorkbenchError("model.revision is that of a pretrained model, but model.pretrained is not set.")
+        return config
+    if finding.is_local(name):
+        name = str(expand_home(name).resolve())
+        config = config.override({"model.pretrained": name})
+    if run is None or run.config.model.pretrained != name:
+        return _inspected(config, name)
+    known = run.config.model
+    looks_again = known.revision and finding.is_local(name) and not config.model.revision
+    if looks_again or config.model.revision not in (None, known.revision):
+        return _inspected(config, name)
+    return config.override({f"model.{key}": getattr(known, key) for key in (*KEYS, "revision")})
+
+
+def copy_description(folder: Path, config: Config, parent: RunDirectory | None) -> None:
+    """Keeps the model's config, tokenizer, chat templates and generation settings in the run's `folder`."""
+    model = config.model
+    if not model.pretrained:
+        return
+    if parent:
+        source = parent.path / "pretrained"
+    else:  # `pin` has downloaded them
+        source = finding.find(model.pretrained, model.revision, finding.DESCRIPTION, enough=["config.json"])
+    if not (source / "tokenizer.json").exists():
+        raise WorkbenchError(f"{source} has no tokenizer.json. Save the tokenizer there with transformers.")
+    finding.copy_description(source, folder / "pretrained")

@@ -1,0 +1,1 @@
+"""Causal attention, in the form that suits the chip and the row."""

@@ -1,0 +1,159 @@
+"""Reads a pytree as Muon sees it: which leaves are matrices, along which axes, and how they are sharded."""
+
+import functools
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AxisType, NamedSharding
+
+from workbench.arguments import is_whole, wrong_type
+from workbench.devices import runtime
+from workbench.errors import WorkbenchError
+from workbench.optim.muon.checks import check_arrays
+from workbench.optim.muon.plan import Leaf
+from workbench.sharding.rules import leaf_name
+from workbench.sharding.specs import axes_by_dimension, check_spec
+
+
+class MatrixAxes(NamedTuple):
+    """`optax.contrib.MuonDimensionNumbers`, and the matrices that are fused in the leaf.
+
+    Attributes:
+      reduction_axis: The dimensions that make up a matrix's rows.
+      output_axis: The dimensions that make up its columns. Any others stack separate matrices.
+      splits: For a fused QKV or gate/up leaf, the number of equal matrices side by side along the one
+        output dimension, or their widths. Each gets its own update.
+    """
+
+    reduction_axis: Sequence[int] | int = 0
+    output_axis: Sequence[int] | int = 1
+    splits: Sequence[int] | int = 1
+
+
+def _is_axes(node: Any) -> bool:
+    return hasattr(node, "reduction_axis") and isinstance(node, tuple)
+
+
+def _spread(prefix: Any, tree: Any, argument: str) -> list[Any]:
+    """Returns an entry of `prefix` for each leaf of `tree`. NNX variables and their bare values match alike."""
+    entries = jax.tree.leaves_with_path(prefix, is_leaf=lambda node: node is None or _is_axes(node))
+    table = {leaf_name(path): entry for path, entry in entries}
+    spread = []
+    for path, _ in jax.tree.leaves_with_path(tree):
+        heads = (leaf_name(path[:length]) for length in range(len(path), -1, -1))
+        if (head := next((head for head in heads if head in table), None)) is None:
+            raise WorkbenchError(f"`{argument}` has no entry for the leaf {leaf_name(path)!r}. Give it one, or None.")
+        spread.append(table[head])
+    return spread
+
+
+def _resolve(given: Any, tree: Any) -> Any:
+    """Calls a function of the tree. A model that holds the entries is callable too, but it is no leaf."""
+    is_function = isinstance(given, functools.partial) or callable(given) and jax.tree_util.all_leaves([given])
+    return given(tree) if is_function else given
+
+
+def matrix_axes(tree: Any, dimension_numbers: Any) -> list[Any]:
+    """Returns each leaf's matrix axes, or None for a leaf that goes to AdamW."""
+    check_arrays(tree)
+    if dimension_numbers is None:
+        return [MatrixAxes() if x.ndim == 2 and x.size else None for x in jax.tree.leaves(tree)]
+    spread = _spread(_resolve(dimension_numbers, tree), tree, "muon_weight_dimension_numbers")
+    for axes in spread:
+        if axes is not None and not hasattr(axes, "reduction_axis"):
+            raise wrong_type("Each of the weight dimension numbers", "a wb.MatrixAxes, or None", axes)
+    return [axes if x.size else None for axes, x in zip(spread, jax.tree.leaves(tree))]
+
+
+def spread_shardings(tree: Any, shardings: Any) -> list[Any]:
+    """Returns each leaf's sharding, or None, from a tree, a prefix of one, or a function of `tree`."""
+    return _spread(_resolve(shardings, tree), tree, "shardings")
+
+
+def _whole_numbers(name: str, value: Any) -> tuple[int, ...]:
+    """Returns a field of `MatrixAxes` as a tuple."""
+    values = tuple(value) if isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0 else (value,)
+    if not all(map(is_whole, values)):
+        raise wrong_type(name, "a whole number, or a tuple of them", value)
+    return tuple(map(int, values))
+
+
+def _describe(name: str, x: Any, axes: Any, spec: Any) -> Leaf:
+    sides = [_whole_numbers(side, getattr(axes, side)) for side in ("reduction_axis", "output_axis")]
+    dims = [dim % x.ndim for side in sides for dim in side if -x.ndim <= dim < x.ndim]
+    if len(set(dims)) != len(sides[0] + sides[1]) or not all(sides):
+        raise WorkbenchError(
+            f"The leaf {name!r} of shape {x.shape} cannot have reduction axes {sides[0]} and output axes {sides[1]}. "
+            "Give distinct dimensions that it has, or None to send it to AdamW."
+        )
+    reduction = tuple(dims[: len(sides[0])])
+    output = tuple(dims[len(sides[0]) :])
+    splits = getattr(axes, "splits", 1)
+    width = x.shape[output[0]]
+    widths = _whole_numbers("splits", splits)
+    if is_whole(splits):
+        widths = (width // splits,) * splits if 1 <= splits <= width else ()
+    if sum(widths) != width or min(widths) < 1 or (len(widths) > 1 and len(output) > 1):
+        raise WorkbenchError(
+            f"The leaf {name!r} of shape {x.shape} cannot be split as {splits}. "
+            f"Splits need a single output axis, and must add up to its {width} columns."
+        )
+    return Leaf(name, x.shape, str(x.dtype), spec, reduction, output, widths if len(widths) > 1 else ())
+
+
+def _sharding_of(x: Any, given: Any) -> tuple[Any, bool]:
+    """Returns the leaf's named sharding, or None, and whether it had to be guessed."""
+    if not isinstance(x, jax.core.Tracer):
+        own = getattr(x, "sharding", None)
+        return given or (own if isinstance(own, NamedSharding) else None), False
+    typed = jax.typeof(x).sharding
+    kinds = {kind for kind, size in zip(typed.mesh.axis_types, typed.mesh.axis_sizes) if size > 1}
+    if AxisType.Manual in kinds:  # inside the user's shard_map, a block is the whole leaf
+        if any(typed.spec.partitions):
+            raise WorkbenchError("sharded_muon cannot run in a partly manual shard_map. Call it outside.")
+        return None, False
+    if kinds == {AxisType.Explicit}:
+        return typed, False
+    return (given, False) if given is not None else (typed if kinds else None, bool(kinds))
+
+
+def target_device(tree: Any, given: Sequence[Any]) -> Any:
+    """Returns one of the devices that the leaves of `tree` lie on, by their `given` shardings or their own."""
+    leaves = jax.tree.leaves(tree)
+    own = [jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None) for x in leaves]
+    for sharding in (*given, *own):
+        if isinstance(sharding, NamedSharding) and not sharding.mesh.empty:
+            return runtime.target_of(sharding.mesh)
+        if isinstance(sharding, jax.sharding.Sharding) and not isinstance(sharding, NamedSharding):
+            return next(iter(sharding.device_set))
+    return runtime.target_of(None)
+
+
+def describe(tree: Any, axes: Sequence[Any], given: Sequence[Any]) -> tuple[tuple[Leaf, ...], Any]:
+    """Returns the Muon leaves of `tree`, and their mesh, which is None on one device."""
+    leaves = []
+    meshes = []
+    guessed = False
+    for (path, x), leaf_axes, sharding in zip(jax.tree.leaves_with_path(tree), axes, given):
+        if leaf_axes is None:
+            continue
+        if not isinstance(sharding, NamedSharding | None):
+            raise WorkbenchError(f"`shardings` holds {sharding!r} for {leaf_name(path)!r}. Give a NamedSharding.")
+        sharding, guess = _sharding_of(x, sharding)
+        guessed |= guess
+        spec = axes_by_dimension((), x.ndim)
+        if sharding is not None and sharding.mesh.size > 1:
+            spec = check_spec(sharding.spec, x.shape, dict(sharding.mesh.shape), f"{leaf_name(path)!r}")
+            meshes.append(sharding.mesh)
+        leaves.append(_describe(leaf_name(path), x, leaf_axes, spec))
+    if len({mesh.shape_tuple for mesh in meshes}) > 1:
+        raise WorkbenchError("The Muon leaves lie on different meshes. Put them on one.")
+    if guessed:
+        warnings.warn(
+            "Under Auto axes sharded_muon cannot see how the parameters are sharded, so it gathers them. "
+            "Pass shardings= to get the all-to-all path.",
+            stacklevel=2,
+        )
+    return tuple(leaves), meshes[0] if meshes else None

@@ -1,0 +1,1 @@
+"""Commands, and how a client sends them to a run's workers."""

@@ -1,0 +1,1 @@
+"""The files of a run directory, which docs/run-directory.md describes."""

@@ -1,0 +1,103 @@
+"""What the loop writes to the run directory. Only the leader's recorder writes."""
+
+import dataclasses
+import json
+import time
+import warnings
+from typing import Any
+
+import jax
+
+from workbench.config import hooks
+from workbench.devices import runtime
+from workbench.runs.directory import code, stored_config
+from workbench.runs.directory.logs import write_atomically
+from workbench.runs.directory.run_directory import RunDirectory
+from workbench.runs.loop.event_files import EventFiles
+from workbench.runs.loop.placed import Placed
+from workbench.runs.loop.progress import Progress
+
+
+class Recorder:
+    """Keeps the metrics, events, status and layout up to date.
+
+    Attributes:
+      row: The latest row of metrics.
+      trained_by: The user's files that took that step, if this process took it.
+    """
+
+    def __init__(self, run: RunDirectory, leader: bool, progress: bool):
+        self._run = run
+        self._leader = leader
+        self._progress = Progress(run.config, progress)
+        self._event_files = EventFiles(run.path / "tensorboard") if run.config.train.tensorboard and leader else None
+        self.row: dict[str, Any] | None = None
+        self.trained_by: dict[str, bytes] = {}
+
+    def event(self, name: str, step: int, **details: Any) -> None:
+        if self._leader:
+            self._run.log_event(name, step, **details)
+
+    def state(self, state: str, step: int, until: int | None, message: str = "") -> None:
+        if self._leader:
+            self._run.set_state(state, message, step=step, until=until)
+
+    def begin(self, step: int) -> None:
+        """Drops the rows of steps that will be done again. The checkpoint holds its own step's row."""
+        if not self._leader:
+            return
+        run = self._run
+        run.store.clear_unfinished()
+        run.reserve_space()
+        if "config" not in run.record:  # format 1 did not pin its experiment
+            stored_config.write_record(run.path, run.config, run.record)
+        self.row = run.store.read_manifest(step)["metrics"] if step else None
+        rows = run.metrics.read()
+        if lost := [row for row in rows if row["step"] > step]:
+            run.log_event("redo", step, steps=len(lost), seconds=sum(row.get("seconds", 0) for row in lost))
+        kept = [row for row in rows if row["step"] < step] + ([self.row] if self.row else [])
+        run.metrics.rewrite(kept)
+        if self._event_files:
+            self._event_files.start(kept)
+
+    def note_code(self, step: int, sources: dict[str, bytes]) -> str:
+        """Records the checksums of the user's files. Returns a warning if one has changed, or else ""."""
+        if not self._leader:
+            return ""
+        now = hooks.checksums(sources)
+        before = code.latest_checksums(self._run.events.read() if now else [])
+        changed = [file for file in now if before.get(file, now[file]) != now[file]]
+        if changed:
+            message = f"{' and '.join(changed)} changed since the run last trained. It goes on with the new code."
+            self.event("edited", step, checksums=now, message=message)
+            warnings.warn(message, stacklevel=2)
+            return message
+        if now.keys() - before.keys():
+            self.event("code", step, checksums=now)
+        return ""
+
+    def placement(self, placed: Placed, processes: int, step: int) -> None:
+        if not self._leader:
+            return
+        where = {"devices": placed.mesh.size, "mesh": placed.mesh_text, "processes": processes}
+        write_atomically(self._run.path / "layout.json", json.dumps(dataclasses.asdict(placed.program.layout())))
+        self._run.log_event("placed", step, **where)
+        platform = runtime.target_of(placed.mesh).platform
+        self._run.update_status(**where, step=step, capacity=jax.device_count(), platform=platform)
+
+    def metrics(self, step: int, values: dict[str, float], placed: Placed) -> None:
+        if not self._leader:
+            return
+        tokens = (self.row["tokens"] if self.row else 0) + placed.program.tokens_per_step
+        self.row = {"step": step, **values, "devices": placed.mesh.size, "tokens": tokens, "time": time.time()}
+        self.trained_by = placed.code
+        self._run.metrics.append(self.row)
+        self._run.update_status(step=step)
+        self._progress.show(self.row)
+        if self._event_files:
+            self._event_files.add(self.row)
+
+    def close(self) -> None:
+        self._progress.close()
+        if self._event_files:
+            self._event_files.close()

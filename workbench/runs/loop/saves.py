@@ -1,0 +1,85 @@
+"""The loop's dealings with checkpoints: which one it starts from, and saving, reporting and pruning new ones."""
+
+import functools
+import time
+from typing import Any
+
+from workbench.checkpoints.arrays import Saver
+from workbench.checkpoints.manifest import flush
+from workbench.checkpoints.peers import Peers
+from workbench.runs.directory.recovery import choose_start
+from workbench.runs.loop.placed import Placed
+from workbench.runs.loop.recorder import Recorder
+from workbench.runs.mirror.mirroring import Mirroring
+from workbench.runs.workers.group import Group
+
+
+class Saves:
+    """All processes of a group call each method together."""
+
+    def __init__(self, group: Group, record: Recorder):
+        self._group = group
+        self._run = group.run
+        self._record = record
+        self._peers = Peers(group.rank, group.size)
+        self._saver = Saver(self._run.store, self._peers)
+        self._mirroring: Mirroring | None = None
+        self._saved: int | None = None
+
+    def choose(self) -> int | None:
+        """Returns the newest good step, or None if the run has never saved."""
+        self._saved = choose_start(self._run, self._peers)
+        self._group.meet("verify the data and checkpoint")
+        return self._saved
+
+    def begin(self) -> None:
+        """Call once the state has been loaded, and before the first step."""
+        if self._group.leader and self._run.config.checkpoint.remote:
+            self._mirroring = Mirroring(self._run)
+
+    def save(self, placed: Placed, step: int, wait: bool = True, by_hand: bool = False) -> None:
+        """Saves `step`, unless it is saved. One that was asked for `by_hand` is never pruned."""
+        began = time.perf_counter()
+        is_new = self._saved != step
+        if is_new:
+            placed.check_finite(step)
+            publish = functools.partial(self._publish, step, self._record.row, self._record.trained_by or placed.code)
+            self._saver.start(placed.program.to_stored(placed.state), step, publish)
+            self._saved = step
+        if wait:
+            self._saver.wait()
+        if by_hand and self._group.leader:
+            self._run.store.keep(step)
+            self._mirror(step)
+        if is_new:
+            self._record.event("saving", step, seconds=time.perf_counter() - began)
+
+    def _publish(
+        self, step: int, row: dict[str, Any] | None, code: dict[str, bytes], files: dict[str, Any], hosts: list[str]
+    ) -> None:
+        """Publishes a staged checkpoint, and only then reports it and prunes older ones."""
+        run = self._run
+        policy = run.config.checkpoint
+        run.check_in_place()
+        flush(run.metrics.path)
+        run.store.publish(step, row, files, code)
+        run.log_event("checkpoint", step, hosts=hosts)
+        self._mirror(step)
+        try:
+            run.store.prune(step, policy.keep, policy.keep_every)
+        except OSError as error:
+            run.log_event("unpruned", step, message=f"An old checkpoint could not be deleted: {error}")
+
+    def _mirror(self, step: int) -> None:
+        if self._mirroring:
+            self._mirroring.add(step)
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed."""
+        self._saver.check()
+
+    def close(self) -> None:
+        """Lets a save that has begun complete, and waits for its upload."""
+        self._saver.close()
+        if self._mirroring:
+            self._mirroring.close()

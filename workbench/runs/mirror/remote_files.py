@@ -1,0 +1,149 @@
+"""Files under a URL, through fsspec. No text of a client's error leaves this module, since it may hold credentials."""
+
+import contextlib
+import errno
+import os
+import posixpath
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from workbench.checkpoints.manifest import flush
+from workbench.config.mirror_url import LOCAL
+from workbench.errors import WorkbenchError
+
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+
+
+class Unreachable(WorkbenchError):
+    """The store did not do what was asked. This says nothing about what it holds."""
+
+
+class Absent(Unreachable):
+    """The store answered that there is no such file."""
+
+
+def name_cause(error: BaseException) -> str:
+    """Returns the kind of an error, with the store's code for it or the system's words."""
+    response = getattr(error.__cause__ or error, "response", None)
+    code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+    if isinstance(code, str) and code.isalpha():
+        return f"{type(error).__name__}: {code}"
+    if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
+        return f"{type(error).__name__}: {os.strerror(error.errno)}"
+    return type(error).__name__
+
+
+def check_protocol(url: str) -> None:
+    """Raises unless the packages for `url` are installed. It contacts nothing."""
+    protocol = url.partition("://")[0]
+    try:
+        import fsspec
+
+        fsspec.get_filesystem_class(protocol)
+    except ImportError as error:
+        package = _PACKAGES.get(protocol) or getattr(error.__cause__, "name", None) or "fsspec"
+        needed = "the `remote` extra" if package in ("fsspec", "s3fs") else "a package"
+        raise WorkbenchError(f"A mirror at {protocol}:// needs {needed}: pip install {package}") from None
+    except ValueError:
+        raise WorkbenchError(f"fsspec knows no protocol {protocol}://. Try s3://, gs:// or file://.") from None
+
+
+class RemoteFiles:
+    """The files under `url`, by relative name. Nothing is cached."""
+
+    def __init__(self, url: str):
+        check_protocol(url)
+        import fsspec
+
+        self.url = url
+        self._is_local = url.startswith(LOCAL)
+        if self._is_local:  # fsspec would read `::` in the path as a chain of URLs
+            self._system, self._root = fsspec.filesystem("file"), url.removeprefix(LOCAL)
+            return
+        with self._asking("open"):
+            self._system, self._root = fsspec.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
+
+    @contextlib.contextmanager
+    def _asking(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            kind = Absent if isinstance(error, FileNotFoundError) else Unreachable
+            raise kind(f"Cannot {verb} {self.url} ({name_cause(error)}).") from None
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    def _prepared(self, name: str) -> str:
+        path = self._path(name)
+        if not self._system.async_impl:  # an object store has no folders, and would make a bucket
+            self._system.makedirs(posixpath.dirname(path), exist_ok=True)
+        return path
+
+    def names(self, folder: str) -> list[str]:
+        with contextlib.suppress(Absent), self._asking("list"):
+            return [posixpath.basename(path.rstrip("/")) for path in self._system.ls(self._path(folder), detail=False)]
+        return []
+
+    def read(self, name: str) -> bytes:
+        with self._asking("read from"):
+            return self._system.cat_file(self._path(name))
+
+    def download(self, name: str, target: Path) -> None:
+        with self._asking("copy from"):
+            self._system.get_file(self._path(name), str(target))
+
+    def write(self, name: str, source: bytes | Path) -> None:
+        with self._asking("write to"):
+            path = self._prepared(name)
+            if isinstance(source, Path):
+                self._system.put_file(str(source), path)
+            else:
+                self._system.pipe_file(path, source)
+            if self._is_local:
+                flush(Path(path))
+
+    def create(self, name: str, content: bytes) -> bool:
+        """Writes a file, whole or not at all, unless it exists. Returns whether it did."""
+        with self._asking("write to"):
+            path = self._prepared(name)
+            try:
+                if self._is_local:
+                    _create_on_disk(Path(path), content)
+                else:
+                    self._system.pipe_file(path, content, mode="create")
+            except OSError:  # not every store's refusal comes as a FileExistsError
+                if self._system.exists(path):
+                    return False
+                raise
+        return True
+
+    def remove(self, name: str) -> None:
+        """Removes a file, or a folder of files, and checks that it has gone.
+
+        fsspec's `rm` would read the path as a glob pattern, and s3fs's does not raise when a store refuses.
+        """
+        path = self._path(name)
+        with contextlib.suppress(Absent), self._asking("delete from"):
+            for file in self._system.find(path):
+                self._system.rm_file(file)
+            if not self._system.async_impl and self._system.isdir(path):  # an object store has no folders
+                self._system.rmdir(path)
+            if self._system.find(path):
+                raise PermissionError(errno.EPERM, "the files are still there")
+
+
+def _create_on_disk(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(content)
+        flush(draft)
+        try:
+            os.link(draft, path)
+        except OSError:  # the name is taken, or this file system has no hard links
+            with path.open("xb") as file:
+                file.write(content)
+        flush(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)

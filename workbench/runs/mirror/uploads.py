@@ -1,0 +1,220 @@
+"""Claiming a mirror, and sending it a checkpoint with all else that a resume needs."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from workbench.checkpoints.manifest import MANIFEST, read_manifest
+from workbench.checkpoints.store import KEEP, CheckpointStore
+from workbench.errors import WorkbenchError
+from workbench.runs.directory import code
+from workbench.runs.directory.run_directory import RunDirectory
+from workbench.runs.mirror.layout import Claim, Damaged, Mirror, Piece, Upload, checksum
+from workbench.runs.mirror.mirror_state import MirrorState, read_state
+from workbench.runs.mirror.remote_files import Unreachable
+
+LOGS = ("metrics.jsonl", "events.jsonl")
+LOG_PIECE_BYTES = 2**20
+_REMEMBERED_CLAIMS = 8  # a mirror that was away, as on a disk that was not mounted, comes back with an older one
+
+
+class Taken(WorkbenchError):
+    """The mirror is another's to write."""
+
+
+def check_same_run(url: str, claim: Claim | None, run_id: str | None) -> None:
+    if claim and claim.token and claim.run != run_id:
+        raise Taken(
+            f"{url} is the mirror of another run. Choose another checkpoint.remote, or get that run with "
+            "`workbench fetch`."
+        )
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def _identity(checkpoint: Path) -> str:
+    return checksum(checkpoint / MANIFEST)[:16]
+
+
+class Uploader:
+    """Writes to the mirror for one stretch of training. `note(**changes)` stores changes to the run's MirrorState."""
+
+    def __init__(self, run: RunDirectory, note: Callable[..., None]):
+        self._run = run
+        self._note = note
+        self._policy = run.config.checkpoint
+        self._url = str(self._policy.remote)
+        self._connected: Mirror | None = None
+        self._token = uuid.uuid4().hex
+        self._claim: Claim | None = None
+        self._there: dict[int, Upload] = {}  # the mirror's latest upload of each step
+        self._marked: set[Upload] = set()
+        self._confirmed: dict[int, Upload] = {}  # those that are known to be this directory's checkpoints
+        self._shared: dict[str, list[Piece]] = {}
+        self._shared_bytes = dict.fromkeys(LOGS, 0)
+        self._owes_pruning = bool(read_state(run).problem)
+        # Read now, since these are what trains. A later slip of an editor must not reach the mirror.
+        files = [run.path / name for name in ("run.json", "config.yaml")]
+        self._as_started = {file.name: file.read_bytes() for file in files if file.is_file()}
+
+    @property
+    def _mirror(self) -> Mirror:
+        self._connected = self._connected or Mirror(self._url)
+        return self._connected
+
+    def hold_claim(self) -> Claim:
+        """Returns this stretch's claim, which the first call makes. Raises `Taken` if another may write."""
+        found = self._mirror.claim()
+        if self._claim and found and found in (self._claim, Claim(self._claim.number)):
+            return self._claim
+        state = read_state(self._run)
+        self._check_successor(found, state)
+        number = max(found.number if found else 0, state.claim)
+        token = self._token
+        claim = Claim(number + 1, self._run.record["id"], token)
+        # Noted first, so that a claim whose answer is lost, or which a kill follows, is still known as ours.
+        earlier = [each for each in state.tokens if each != token]
+        self._note(tokens=[*earlier, token])
+        if not self._mirror.take(claim):
+            self._check_successor(self._mirror.claim(), MirrorState(tokens=[token], serial=state.serial))
+        self._note(claim=claim.number, tokens=[*earlier, token][-_REMEMBERED_CLAIMS:])
+        self._claim = claim
+        self._forget_shared()
+        return claim
+
+    def _forget_shared(self) -> None:
+        self._shared = {}
+        self._shared_bytes = dict.fromkeys(LOGS, 0)
+
+    def _check_successor(self, found: Claim | None, state: MirrorState) -> None:
+        check_same_run(self._url, found, self._run.record["id"])
+        is_ours = not found or (found.token in state.tokens if found.token else found.number == state.claim)
+        if not is_ours or any(upload.serial > state.serial for upload in self._mirror.uploads()):
+            raise Taken(
+                f"Another copy of this run has written to {self._url} since this one did or was fetched, so this one "
+                "is not mirrored. Fetch the run again, or give this copy a checkpoint.remote of its own."
+            )
+
+    def survey(self) -> set[int]:
+        """Claims the mirror and lists it. Returns the steps that it was known to have, and has lost."""
+        self.hold_claim()
+        whole = self._mirror.whole_uploads()
+        self._there = {upload.step: upload for upload in whole}
+        self._marked = set(self._mirror.kept())
+        lost = {step for step, upload in self._confirmed.items() if self._there.get(step) != upload}
+        for step in lost:
+            del self._confirmed[step]
+        if (newest := read_state(self._run).step) is not None and newest not in self._there:
+            lost.add(newest)
+            self._note(step=max(self._confirmed, default=None))
+        return lost
+
+    def send(self, step: int) -> bool:
+        """Makes sure that the mirror has `step`, as of the last survey. Returns whether that took an upload.
+
+        Raises:
+          Damaged: If the local checkpoint is.
+        """
+        folder = self._run.store.folder(step)
+        upload = self._there.get(step)
+        is_there = upload is not None and (folder / MANIFEST).exists() and upload.identity == _identity(folder)
+        if upload is None or not is_there:
+            upload = self._upload(step)
+            self._owes_pruning = True
+        if (folder / KEEP).exists() and upload not in self._marked:
+            self._mirror.keep(upload)
+        if step >= max(self._confirmed, default=step):
+            self._note(step=step)
+        self._confirmed[step] = upload
+        return not is_there
+
+    def prune(self) -> None:
+        """Deletes what the settings do not keep, once an upload has made that safe or an earlier try has failed."""
+        if not self._owes_pruning or not self._confirmed:
+            return
+        newest = self._confirmed[max(self._confirmed)]
+        try:
+            self._mirror.prune(newest, self._policy.keep, self._policy.keep_every)
+        finally:
+            left = set(self._mirror.uploads())
+            self._confirmed = {step: upload for step, upload in self._confirmed.items() if upload in left}
+        self._owes_pruning = False
+
+    @contextlib.contextmanager
+    def _held_back(self, step: int) -> Iterator[CheckpointStore]:
+        """Yields a store with hard links to a checkpoint's files, which pruning cannot take away."""
+        self._run.check_in_place()
+        store = self._run.store
+        held = dataclasses.replace(store, root=store.staged(step).with_name(f"upload-{uuid.uuid4().hex}"))
+        try:
+            shutil.copytree(store.folder(step), held.folder(step), copy_function=_link_or_copy)
+            if damage := held.find_damage(step):
+                raise Damaged(f"The checkpoint of step {step} is damaged ({damage}), so it is not mirrored.")
+            yield held
+        finally:
+            shutil.rmtree(held.root, ignore_errors=True)
+
+    def _upload(self, step: int) -> Upload:
+        claim = self.hold_claim()
+        with self._held_back(step) as held:
+            upload = Upload(step, claim.number, read_state(self._run).serial + 1, _identity(held.folder(step)))
+            self._note(serial=upload.serial)
+            self._make_room(claim)
+            try:
+                self._put_and_commit(held, upload, claim)
+            except Unreachable:
+                self._make_room(claim)
+                raise
+        return upload
+
+    def _make_room(self, claim: Claim) -> None:
+        """The remains of failed uploads would fill a store for good. If it refuses, pruning reports that."""
+        self._note()
+        with contextlib.suppress(Unreachable):
+            self._mirror.clear_remains(claim.number)
+
+    def _put_and_commit(self, held: CheckpointStore, upload: Upload, claim: Claim) -> None:
+        files = self._put_run_files(upload)
+        references = self._run.config.hooks().values()
+        trained = code.that_trained(held.read_code(upload.step), references, self._run.events.read(), upload.step)
+        for path, source in trained.items():
+            files[code.copy_name(path)] = [self._mirror.put(upload, source)]
+        for name in [*read_manifest(held.folder(upload.step))["files"], MANIFEST]:
+            self._note()  # raises once training has given up on this upload
+            file = held.folder(upload.step) / name
+            files[file.relative_to(held.root).as_posix()] = [self._mirror.put(upload, file)]
+        if self.hold_claim() != claim or self._mirror.lacks(upload, itertools.chain(*files.values())):
+            self._forget_shared()
+            raise WorkbenchError(f"Files at {self._url} were deleted, and are being sent again.")
+        self._note()
+        self._mirror.commit(upload, files)
+
+    def _put_run_files(self, upload: Upload) -> dict[str, list[Piece]]:
+        root = self._run.path
+        for file in [root / "corpus.txt", *sorted(root.glob("pretrained/**/*")), *sorted(root.glob("tokenizer/**/*"))]:
+            name = file.relative_to(root).as_posix()
+            if file.is_file() and name not in self._shared:
+                self._shared[name] = [self._mirror.put(upload, file, shared=True)]
+        small = {file.name: file.read_bytes() for file in root.glob("layout.json")} | self._as_started
+        files = self._shared | {name: [self._mirror.put(upload, content)] for name, content in small.items()}
+        return files | {name: self._put_log(upload, name) for name in LOGS if (root / name).exists()}
+
+    def _put_log(self, upload: Upload, name: str) -> list[Piece]:
+        """A log only grows while the run trains. Its full pieces are sent once, and the rest with each upload."""
+        full = self._shared.setdefault(name, [])
+        with (self._run.path / name).open("rb") as file:
+            file.seek(self._shared_bytes[name])
+            while len(text := file.read(LOG_PIECE_BYTES) + file.readline()) >= LOG_PIECE_BYTES and text.endswith(b"\n"):
+                full.append(self._mirror.put(upload, text, shared=True))
+                self._shared_bytes[name] += len(text)
+        return [*full, self._mirror.put(upload, text[: text.rfind(b"\n") + 1])]

@@ -1,0 +1,1 @@
+"""Noticing a step that hangs, and getting out of it."""

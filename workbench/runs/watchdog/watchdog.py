@@ -1,0 +1,227 @@
+"""Notices a step that makes no progress, and a stop that takes too long. docs/steering.md states the limits.
+
+A heartbeat cannot do this: it goes on while a batch sleeps, or while XLA waits for ever in a collective.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol, Self
+
+from workbench.config import hooks
+from workbench.errors import WorkbenchError
+from workbench.runs.control.command_queue import CommandQueue
+from workbench.runs.directory.run_directory import RunDirectory
+from workbench.runs.watchdog import stacks
+
+RECENT_STEPS = 1000
+STEP_MULTIPLE = 20
+LEAST_STEP_SECONDS = 120.0
+UNMEASURED_STEP_SECONDS = 3600.0
+STOP_MULTIPLE = 5
+LEAST_STOP_SECONDS = 30.0
+_TICK_SECONDS = 0.1
+_LONGEST_TICK_SECONDS = 1.0  # a longer gap means that the whole process was suspended
+_LOOK_SECONDS = 1.0  # between looks for a stop, which every worker takes
+_ERROR_SECONDS = 2.0  # for the other devices to raise too
+_PEER_SECONDS = 3.0  # a worker that only waits lets the one that it waits for speak first
+
+
+@dataclasses.dataclass(frozen=True)
+class Stall:
+    """Why this process cannot go on.
+
+    Attributes:
+      step: The step that it was taking, or None if it was between steps.
+      on_devices: Whether its devices may be blocked for good.
+      stopping: Whether the run has been asked to stop.
+    """
+
+    message: str
+    step: int | None
+    on_devices: bool
+    stopping: bool
+
+
+class Escape(Protocol):
+    """How a process gets out of a stall."""
+
+    @property
+    def terminated(self) -> bool:
+        """Whether the process has been sent SIGTERM."""
+
+    def leave(self, stall: Stall) -> None:
+        """Is called on any thread, and again at every tick for as long as the stall lasts."""
+
+    def guarding(self, seconds: float) -> contextlib.AbstractContextManager[None]:
+        """Guards host code, which may keep the watchdog's thread from running."""
+
+    def check(self) -> None:
+        """Raises on the training thread, if `leave` has been called and has returned."""
+
+
+@dataclasses.dataclass
+class _Watch:
+    step: int
+    on_devices: bool
+    limit: float
+    waited: float = 0.0
+    waited_since_error: float = 0.0
+
+
+class Watchdog:
+    """Watches the thread that builds it, from a thread of its own.
+
+    Attributes:
+      is_excused: Says whether a mesh is compiling beside the steps, which may slow them at will.
+      step_line: Where the user's step is defined, if it is the user's.
+    """
+
+    def __init__(self, run: RunDirectory, rank: int, size: int, escape: Escape):
+        self.is_excused: Callable[[], bool] = lambda: False
+        self.step_line: str | None = None
+        self._run = run
+        self._rank = rank
+        self._size = size
+        self._escape = escape
+        self._trainer = threading.get_ident()
+        self._recent: collections.deque[float] = collections.deque(maxlen=RECENT_STEPS)
+        self._devices = 0
+        self._is_warm = False
+        self._watch: _Watch | None = None
+        self._callbacks = stacks.CallbackErrors()
+        self._must_stop = False
+        self._asked_to_stop = False  # a command may yet be withdrawn
+        self._looked_at = 0.0
+        self._stopping_for = 0.0
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep_watch, name="watchdog", daemon=True)
+
+    def __enter__(self) -> Self:
+        logging.getLogger("jax").addHandler(self._callbacks)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._closing.set()
+        self._thread.join()
+        logging.getLogger("jax").removeHandler(self._callbacks)
+
+    def placed(self, devices: int, earlier_rows: Iterable[dict[str, Any]] = ()) -> None:
+        """Says that steps are about to be taken on so many devices. Earlier ones on more count as slower."""
+        times = [(seconds, self._devices) for seconds in self._recent]
+        times += [(row.get("seconds", 0), row.get("devices", 1)) for row in earlier_rows]
+        self._recent.clear()
+        self._recent.extend(seconds * max(1, before / devices) for seconds, before in times)
+        self._devices = devices
+        self._is_warm = False
+
+    def note_step(self, seconds: float) -> None:
+        self._recent.append(seconds)
+        self._is_warm = True
+
+    def note_stop(self) -> None:
+        self._must_stop = True
+
+    def step_limit(self) -> float:
+        elastic = self._run.config.elastic
+        if elastic.step_timeout_seconds:
+            return elastic.step_timeout_seconds
+        if not self._recent:
+            return UNMEASURED_STEP_SECONDS
+        connecting = 0 if self._is_warm else elastic.timeout_seconds  # the first collective opens the links
+        return max(LEAST_STEP_SECONDS, STEP_MULTIPLE * max(self._recent), connecting)
+
+    @contextlib.contextmanager
+    def watching(self, step: int, on_devices: bool = False) -> Iterator[None]:
+        """Limits the time of reading a step's batch, or of its work `on_devices`."""
+        if self._watch or threading.get_ident() != self._trainer:
+            yield
+            return
+        limit = self.step_limit()
+        self._callbacks.errors.clear()
+        self._watch = _Watch(step, on_devices, limit)
+        try:
+            with contextlib.nullcontext() if on_devices or self.is_excused() else self._escape.guarding(limit):
+                yield
+        finally:
+            self._watch = None
+        self.check()
+
+    def check(self) -> None:
+        self._escape.check()
+
+    def check_callbacks(self, step: int) -> None:
+        """Call after a step, whether it raised or not. A callback's error on only some devices counts as a hang."""
+        if not self._callbacks.errors:
+            return
+        if self._size == 1 and len(self._callbacks.errors) >= self._devices:
+            raise WorkbenchError(f"Step {step} raised {self._callbacks.describe_first(self._users_files())}.")
+        self._escape.leave(self._stall(self._describe_error(step), step, on_devices=True))
+        self.check()
+
+    def _keep_watch(self) -> None:
+        last = time.monotonic()
+        while not self._closing.wait(_TICK_SECONDS):
+            now = time.monotonic()
+            if stall := self._tick(min(now - last, _LONGEST_TICK_SECONDS)):
+                self._escape.leave(stall)
+            last = now
+
+    def _is_stopping(self) -> bool:
+        if time.monotonic() > self._looked_at + _LOOK_SECONDS:
+            self._looked_at = time.monotonic()
+            with contextlib.suppress(OSError):
+                self._asked_to_stop = bool(CommandQueue(self._run).stops())
+        return self._must_stop or self._asked_to_stop or self._escape.terminated
+
+    def _tick(self, seconds: float) -> Stall | None:
+        self._stopping_for = self._stopping_for + seconds if self._is_stopping() else 0
+        if watch := self._watch:
+            watch.waited += 0 if self.is_excused() and not self._stopping_for else seconds
+            watch.waited_since_error += seconds * bool(self._callbacks.errors)
+            if message := self._find_hang(watch):
+                return self._stall(message, watch.step, watch.on_devices)
+        limit = self._run.config.stop_limit
+        if not self._devices:  # it is still starting, so there is nothing to save
+            limit = min(limit, LEAST_STOP_SECONDS)
+        if self._stopping_for <= limit:
+            return None
+        line = stacks.line_of_thread(self._trainer, self._users_files())
+        message = f"Worker {self._rank} had not stopped after {limit:g} s, and was at {line}."
+        return self._stall(message, None, on_devices=False)
+
+    def _find_hang(self, watch: _Watch) -> str | None:
+        if watch.waited_since_error > _ERROR_SECONDS:
+            return self._describe_error(watch.step)
+        limit = watch.limit
+        if self._stopping_for:
+            limit = min(limit, max(LEAST_STOP_SECONDS, STOP_MULTIPLE * max(self._recent.copy(), default=0)))
+        callback = watch.on_devices and watch.waited > limit and self._line_of_callback()
+        only_waits = watch.on_devices and not callback
+        if watch.waited <= limit + _PEER_SECONDS * (only_waits and self._size > 1):
+            return None
+        if only_waits:
+            where = "waiting for the devices" + (f", in the step at {self.step_line}" if self.step_line else "")
+        elif callback:
+            where = f"in a callback at {callback}"
+        else:
+            where = f"reading the batch at {stacks.line_of_thread(self._trainer, self._users_files())}"
+        return f"Step {watch.step} hung for {limit:g} s. Worker {self._rank} was {where}."
+
+    def _line_of_callback(self) -> str | None:
+        return stacks.line_of_callback(self._trainer, self._users_files())
+
+    def _describe_error(self, step: int) -> str:
+        error = self._callbacks.describe_first(self._users_files())
+        return f"Step {step} raised on only some devices. Worker {self._rank} raised {error}."
+
+    def _users_files(self) -> set[str]:
+        return {str(hooks.source_file(reference)) for reference in self._run.config.hooks().values()}
+
+    def _stall(self, message: str, step: int | None, on_devices: bool) -> Stall:
+        return Stall(message, step, on_devices, self._is_stopping())
