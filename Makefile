@@ -15,9 +15,10 @@ QUICK_COMPILE := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disabl
   --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 QUICK_NOTEBOOKS := $(wildcard notebooks/0[12]_*.ipynb notebooks/10_*.ipynb)
 # What depends most on JAX's version.
-SAMPLE := $(patsubst %,tests/test_%.py,audit gpu_compiler reshard released foreign)
+SAMPLE := tests/audits tests/sharding tests/model tests/compat tests/checkpoints/test_foreign.py tests/optim/test_muon.py \
+  tests/training/test_task.py
 
-.PHONY: demo lab test test-thorough test-slow test-notebooks test-suggestions test-sample lint
+.PHONY: demo lab test test-thorough test-slow test-transformers test-notebooks test-suggestions test-sample lint
 
 demo: $(READY)
 	mkdir -p runs
@@ -37,7 +38,13 @@ test-thorough: $(GPU_COMPILER)
 # Also needs `chromium` on the PATH, and downloads SmolLM2-135M. The Slurm, two-host and S3 tests need root, and
 # Debian's slurm-wlm, munge and iproute2. These tests often wait, so three run at once.
 test-slow: $(GPU_COMPILER) $(TOOLS)/bin/weed
-	WORKBENCH_TEST_TOOLS=$(TOOLS)/bin $(QUICK_COMPILE) $(PYTEST) -n 3 --dist worksteal -m 'slow and not suggestions'
+	WORKBENCH_TEST_TOOLS=$(TOOLS)/bin $(QUICK_COMPILE) $(PYTEST) -n 3 --dist worksteal -m 'slow and not suggestions and not transformers'
+
+# The extra `hf` and the newest transformers in one environment, as a user has them. That takes tokenizers below 1.0.
+test-transformers: $(TOOLS)/.workbench-installed
+	$(QUICK_COMPILE) $(TOOLS)/bin/python -m pytest -q -m 'transformers or not slow and not thorough' \
+	  tests/language/test_transformers.py tests/data/test_documents.py
+	$(QUICK_COMPILE) $(TOOLS)/bin/python -m pytest -q tests/compat/test_released.py -k documents
 
 test-notebooks: $(GPU_COMPILER)
 	$(NBVAL) $(filter-out $(QUICK_NOTEBOOKS),$(wildcard notebooks/*.ipynb))
@@ -62,6 +69,10 @@ $(READY): pyproject.toml
 # The tests compile for H100s. The demo does without these 650 MB.
 $(GPU_COMPILER): $(READY)
 	$(ENV)/bin/python -m pip install --quiet --editable '.[gpu-compiler]'
+	touch $@
+
+$(TOOLS)/.workbench-installed: pyproject.toml | $(TOOLS)/bin/weed
+	$(TOOLS)/bin/python -m pip install --quiet --editable '.[hf,parquet]' transformers pytest
 	touch $@
 
 $(TOOLS)/bin/weed:

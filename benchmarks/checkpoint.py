@@ -20,10 +20,10 @@ from orbax.checkpoint import v1 as ocp
 
 import workbench as wb
 from workbench.checkpoints.arrays import Saver
-from workbench.checkpoints.manifest import flush
 from workbench.checkpoints.peers import Peers
 from workbench.checkpoints.store import CheckpointStore
 from workbench.devices import cluster, runtime
+from workbench.disk import flush
 
 LEAF = (4096, 8192)  # 134 MB in float32
 

@@ -48,12 +48,12 @@ def peak_megabytes() -> float:
 
 def speed(folder: Path, name: str, megabytes: int) -> None:
     """Ours goes from a JSON Lines file to a finished cache entry. The library is given strings in memory."""
-    import tokenizers
+    from workbench.compat import tokenizer_versions
 
     tokenizer_files.copy_tokenizer(name, folder / "tokenizer")
     file = folder / "tokenizer" / "tokenizer.json"
     ours = HuggingFace(file, 0)
-    theirs = tokenizers.Tokenizer.from_file(file).compile()
+    theirs = tokenizer_versions.load(Path(file).read_text())
     texts = documents(megabytes)
     source = Source(write_records(folder / "corpus.jsonl", texts), "json")
     count = streaming.BATCH_CHARACTERS // DOCUMENT_CHARACTERS

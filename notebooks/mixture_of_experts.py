@@ -23,8 +23,8 @@ DEFAULTS = {"experts": 4, "top_k": 2, "capacity": None, "balance": 0.0, "dropout
 ROWS = ("batch", "expert")  # outside the experts, their devices share out the rows
 
 
-def linear(inputs: int, outputs: int, names: tuple[str, str | None], rngs: nnx.Rngs) -> nnx.Linear:
-    return nnx.Linear(inputs, outputs, use_bias=False, kernel_metadata={"out_sharding": names}, rngs=rngs)
+def linear(inputs: int, outputs: int, names: tuple[str, str | None], dtype: str, rngs: nnx.Rngs) -> nnx.Linear:
+    return nnx.Linear(inputs, outputs, use_bias=False, dtype=dtype, kernel_metadata={"out_sharding": names}, rngs=rngs)
 
 
 def by_row(x: jax.Array) -> jax.Array:
@@ -53,7 +53,7 @@ class Experts(nnx.Module):
     def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the blend [rows, time, width], and the balance loss [rows, time], whose mean is 1 at an even load."""
         rows, time, width = x.shape
-        scores = by_row(x @ self.router[...])
+        scores = by_row(x @ self.router[...])  # in float32, whatever the tokens are in
         chances = jax.nn.softmax(scores)
         expert = jnp.argsort(scores, descending=True)[..., : self.top_k]  # for lax.top_k, a CPU gathers all rows
         chosen = jax.nn.one_hot(expert, self.count, dtype=int).sum(2)  # [rows, time, experts]
@@ -69,11 +69,13 @@ class Experts(nnx.Module):
         picked = jax.vmap(lambda box, e, s: box.at[e, s].get(mode="fill", fill_value=0))(answers, expert, slot)
 
         load = chosen.mean(1, keepdims=True) / self.top_k
-        return (gates[..., None] * picked).sum(2), self.count * (load * chances).sum(-1)
+        return (gates[..., None] * picked).sum(2).astype(x.dtype), self.count * (load * chances).sum(-1)
 
     def compute(self, inbox: jax.Array) -> jax.Array:
-        up = wb.constrain(self.up[...], "expert", None, "mlp")  # gathered, so that activations stay put
-        down = wb.constrain(self.down[...], "expert", "mlp", None)
+        up = wb.constrain(
+            self.up[...].astype(inbox.dtype), "expert", None, "mlp"
+        )  # gathered, so that activations stay put
+        down = wb.constrain(self.down[...].astype(inbox.dtype), "expert", "mlp", None)
         hidden = wb.constrain(jnp.einsum("besd,edf->besf", inbox, up), "batch", "expert", None, "mlp")
         return jnp.einsum("besf,efd->besd", jax.nn.gelu(hidden), down)
 
@@ -93,11 +95,12 @@ class Block(nnx.Module):
     def __init__(self, config, rngs: nnx.Rngs):
         width, self.heads = config.width, config.heads
         options = read_options(config)
-        self.attention_norm, self.expert_norm = nnx.RMSNorm(width, rngs=rngs), nnx.RMSNorm(width, rngs=rngs)
+        self.attention_norm = nnx.RMSNorm(width, dtype=config.dtype, rngs=rngs)
+        self.expert_norm = nnx.RMSNorm(width, dtype=config.dtype, rngs=rngs)
         # One fused leaf, which Muon treats as three matrices.
-        self.qkv = linear(width, 3 * width, ("embed", None), rngs)
+        self.qkv = linear(width, 3 * width, ("embed", None), config.dtype, rngs)
         self.qkv.kernel.set_metadata(matrix_axes=wb.MatrixAxes(0, 1, splits=3))
-        self.out = linear(width, width, ("heads", "embed"), rngs)
+        self.out = linear(width, width, ("heads", "embed"), config.dtype, rngs)
         self.experts = Experts(width, config.mlp_width, options["experts"], rngs, options["top_k"], options["slots"])
         self.dropout = nnx.Dropout(options["dropout"], rngs=rngs)
 
@@ -112,21 +115,25 @@ class Block(nnx.Module):
 class MixtureOfExperts(nnx.Module):
     def __init__(self, config, rngs: nnx.Rngs):
         self.balance = float(read_options(config)["balance"])
+        self.dtype = config.dtype
+        self.remat = config.remat
         names = {"out_sharding": ("vocab", "embed")}
         self.embed = nnx.Embed(config.vocabulary, config.width, embedding_metadata=names, rngs=rngs)
         self.position = nnx.Param(jnp.zeros((config.context, config.width)), matrix_axes=None)
         self.blocks = nnx.List([Block(config, rngs) for _ in range(config.layers)])
-        self.norm = nnx.RMSNorm(config.width, rngs=rngs)
+        self.norm = nnx.RMSNorm(config.width, dtype=config.dtype, rngs=rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array | tuple[jax.Array, jax.Array]:
         """Returns the logits, and with a `balance` the loss of each token that is trained on besides."""
         table = wb.constrain(self.embed.embedding[...], "vocab", None)
-        x = by_row(table[by_row(tokens)] + self.position[: tokens.shape[1]])
+        x = by_row(table[by_row(tokens)] + self.position[: tokens.shape[1]]).astype(self.dtype)
         extra = jnp.zeros(tokens.shape)
+        apply = nnx.remat(Block.__call__) if self.remat else Block.__call__
         for block in self.blocks:
-            x, imbalance = block(x)
+            x, imbalance = apply(block, x)
             extra += self.balance * imbalance
-        logits = wb.constrain(self.norm(x) @ table.T, ROWS, None, "vocab")
+        logits = jnp.matmul(self.norm(x), table.T.astype(self.dtype), preferred_element_type=jnp.float32)
+        logits = wb.constrain(logits, ROWS, None, "vocab")
         return (logits, extra) if self.balance else logits
 
 

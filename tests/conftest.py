@@ -6,10 +6,11 @@ import tempfile
 import psutil
 import pytest
 
-# Many tests compile the same tiny step in a new process. They share one cache, which lasts for this test run.
+# Many tests compile the same tiny step in a new process. They share one cache, which lasts for this test run,
+# or for several if WORKBENCH_TEST_CACHE names a folder.
 if "PYTEST_XDIST_WORKER" not in os.environ:
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="workbench-tests-")
-    os.environ["WORKBENCH_CACHE"] = os.environ["JAX_COMPILATION_CACHE_DIR"]
+    os.environ["WORKBENCH_CACHE"] = tempfile.mkdtemp(prefix="workbench-tests-")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = os.environ.get("WORKBENCH_TEST_CACHE", os.environ["WORKBENCH_CACHE"])
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.3"
 
 
@@ -22,7 +23,7 @@ def pytest_configure():
 
 def pytest_unconfigure():
     if "PYTEST_XDIST_WORKER" not in os.environ:
-        shutil.rmtree(os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+        shutil.rmtree(os.environ["WORKBENCH_CACHE"], ignore_errors=True)
 
 
 @pytest.fixture

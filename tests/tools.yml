@@ -1,4 +1,5 @@
 # What the slow tests run the workbench under, or compare it with. None of it is a dependency.
+# The Makefile adds the workbench and the newest transformers with pip.
 name: workbench-test-tools
 channels:
   - conda-forge
@@ -7,5 +8,5 @@ dependencies:
   - python=3.12
   - pytorch-cpu
   - openmpi
-  - transformers
+  - pip
   - seaweedfs

@@ -14,6 +14,7 @@ from corpus_files import BOS, EOS, create, json_lines, llm_c, texts, tokens_of, 
 from helpers import assert_same_losses, cli
 
 import workbench as wb
+from workbench.compat import tokenizer_versions
 from workbench.data import corpus
 from workbench.data.text import cache, streaming
 from workbench.data.text.documents import Source
@@ -142,7 +143,8 @@ def test_a_tokenizer_that_is_unusable_or_has_no_end_token_is_reported(tmp_path):
 def assert_pieces_give_the_whole(tmp_path, file, text):
     path = write(tmp_path / "long.txt", text)
     parts = [tokens for tokens, _ in streaming.tokenize([Source(path, "text")], "text", HuggingFace(file))]
-    whole = encoders.Tokenizer.from_file(file).compile().encode(text, add_special_tokens=False, truncation=None)
+    tokenizer = tokenizer_versions.load(file.read_text())
+    whole = tokenizer.encode(text, add_special_tokens=False)
     assert len(parts) > 3 and np.concatenate(parts).tolist() == HuggingFace(file).opening + whole.ids
 
 
@@ -170,7 +172,7 @@ def test_a_long_text_is_cut_without_changing_its_tokens(tmp_path, small_pieces, 
 def test_real_tokenizers_by_name(tmp_path, small_pieces, name, end):
     run = create(tmp_path / "run", write(tmp_path / "a.jsonl", LINES), tokenizer=name)
     file = run.directory / "tokenizer" / "tokenizer.json"
-    encodings = encoders.Tokenizer.from_file(file).compile().encode_batch(TEXTS, add_special_tokens=False)
+    encodings = tokenizer_versions.load(file.read_text()).encode_batch(TEXTS, add_special_tokens=False)
     assert tokens_of(run)[0] == [token for encoding in encodings for token in (*encoding.ids, end)][:-1]
     assert_pieces_give_the_whole(tmp_path, file, corpus.standard_library()[:200_000])
 
@@ -183,7 +185,7 @@ def test_the_cache_goes_by_content_and_mends_itself(tmp_path, monkeypatch):
     tokenizer = write_tokenizer(tmp_path / "tokenizer", **NAMES_EOS)
     run = create(tmp_path / "run", write(tmp_path / "a.jsonl", LINES), tokenizer=tokenizer)
     with monkeypatch.context() as patch:
-        patch.delattr(tokenizing, "tokenize")
+        patch.delattr(streaming, "tokenize")
         create(tmp_path / "copy", write(tmp_path / "copy.jsonl", LINES), tokenizer=tokenizer)
         patch.delattr(cache, "_hash_files")
         batches = pinned_data.open_batches(run.files)

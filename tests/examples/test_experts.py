@@ -143,3 +143,12 @@ def test_so_does_a_layer_compiled_for_h100s():
 def test_bad_options_are_named(options):
     with pytest.raises(wb.WorkbenchError, match=f"sparse.*{next(iter(options))}"):
         wb.train_step(config(**options), "expert=2")
+
+
+def test_dtype_and_remat_take_effect():
+    def traced(**changes):
+        step, *arguments = wb.train_step(config().override({"model": changes}), "data=1")
+        return str(jax.make_jaxpr(step)(*arguments))
+
+    assert "bf16" not in traced() and "bf16" in traced(dtype="bfloat16")
+    assert traced(remat=True).count("dot_general") > traced().count("dot_general")

@@ -26,7 +26,7 @@ def test_a_token_changes_no_earlier_logits_and_no_other_row():
     blueprint, random = Blueprint(config), np.random.default_rng(0)
     # Fresh weights would hide a leak, since the convolutions, the pairs and the output projections start at zero.
     params = jax.tree.map(lambda x: random.normal(0, 0.3, x.shape).astype(x.dtype), blueprint.params)
-    logits = jax.jit(lambda params, tokens: blueprint.apply(params, blueprint.buffers, tokens)[0])
+    logits = jax.jit(lambda params, tokens: blueprint.apply(params, blueprint.buffers, wb.Batch.of(tokens)).values)
     tokens = random.integers(65, size=(2, config.context), dtype=np.int32)
     before = np.asarray(logits(params, tokens))
     for position in range(config.context):

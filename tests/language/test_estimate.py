@@ -1,13 +1,14 @@
 import dataclasses
 
 import jax
+import optax
 import pytest
 from helpers import cli, uninterrupted
 
 import workbench as wb
 from workbench.devices import runtime
 from workbench.devices.hardware import CHIPS
-from workbench.language.estimate.device_share import Placed, Shapes
+from workbench.language.estimate.device_share import DeviceShare, Shapes
 from workbench.language.language_model import LanguageModel
 from workbench.language.language_program import LanguageProgram
 from workbench.language.optimizer import dimension_numbers
@@ -105,7 +106,7 @@ def test_muon_is_charged_what_the_steps_own_plan_sends(mesh):
     model = LanguageModel(config, wb.make_mesh(mesh))
     tx = wb.sharded_muon(1.0, muon_weight_dimension_numbers=dimension_numbers(model.blueprint))
     plan = tx.plan(model.state.params)
-    cost = Placed(Shapes(model), dict(model.mesh.shape), "cpu").muon
+    cost = DeviceShare(Shapes(model), dict(model.mesh.shape), "cpu").muon
     assert (sum(size for _, size in cost.traffic), cost.flops) == (plan.bytes, plan.flops.max())
     assert {frozenset(axes) for axes, _ in cost.traffic} == {frozenset(axes) for axes, _ in plan.traffic()}
 
@@ -154,3 +155,14 @@ def test_an_mi300x_has_one_link_to_each_peer(chips):
     predicted = wb.estimate(wb.load_config("llama-8b", {"optimizer.name": "adamw"}), {"fsdp": chips}, without_latency)
     rate = predicted.traffic["fsdp"] / predicted.seconds["weight traffic"]
     assert rate == pytest.approx((chips - 1) * 6.4e10)
+
+
+def needs_its_mesh(config, schedule, matrix_axes, shardings):
+    assert dict(jax.tree.leaves(shardings)[0].mesh.shape) == {"fsdp": 16}
+    return optax.sgd(schedule, momentum=0.9)
+
+
+def test_an_optimizer_of_the_users_gets_the_real_mesh_and_its_time_is_named_as_missing():
+    estimate = wb.estimate(wb.load_config("tiny", {"optimizer.factory": f"{__name__}:needs_its_mesh"}), "fsdp=16")
+    assert estimate.memory["optimizer state"] == pytest.approx(estimate.memory["parameters"], abs=32)
+    assert "Its time, traffic and temporary memory are missing" in repr(estimate)

@@ -1,5 +1,4 @@
 import functools
-import types
 
 import jax
 import numpy as np
@@ -8,7 +7,6 @@ from helpers import assert_same_losses, assert_same_state, uninterrupted
 
 import workbench as wb
 from workbench.config.mesh_sizes import all_sizes, format_sizes
-from workbench.devices import runtime
 from workbench.language.language_model import LanguageModel
 from workbench.optim.schedule import make_schedule
 
@@ -74,7 +72,7 @@ def test_unequal_microbatches_with_remat_give_the_gradient_of_one_batch():
     results = []
     for placed in (program("fsdp=1"), program("fsdp=2,tensor=2", train__microbatches=3, model__remat=True)):
         batch = placed.rows.place(lambda numbers: np.where(numbers[..., None] < 0, -1, rows[numbers]))
-        loss, grads, _ = jax.jit(placed.gradients)(state := placed.init(), batch)
+        loss, grads, *_ = jax.jit(placed.gradients)(state := placed.init(), batch)
         results.append((loss, grads))
     assert all(
         jax.tree.leaves(jax.tree.map(lambda g, p: g.sharding.is_equivalent_to(p.sharding, g.ndim), grads, state.params))
@@ -113,7 +111,7 @@ def test_both_optimizers_learn():
         ("fsdp=2,data=2", {"train__batch_size": 40}),
     ],
 )
-def test_the_forms_for_accelerators_give_the_plain_gradient(mesh, options, monkeypatch):
+def test_the_sharded_embedding_and_head_give_the_gradient_of_one_device(mesh, options):
     rows = np.random.default_rng(0).integers(256, size=(40, 33), dtype=np.int32)
 
     def loss_and_gradient(placed):
@@ -122,7 +120,6 @@ def test_the_forms_for_accelerators_give_the_plain_gradient(mesh, options, monke
 
     options = {"optimizer__name": "adamw", "model__context": 32} | options
     expected = loss_and_gradient(program("fsdp=1", **options))
-    monkeypatch.setattr(runtime, "target_of", lambda _: types.SimpleNamespace(platform="gpu"))
     placed = program(mesh, **options)
     assert len(placed.rows.numbers) == 1
     jax.tree.map(

@@ -1,4 +1,4 @@
-"""Blockwise attention, the chunked loss, the `context` axis and the key-value cache."""
+"""The chunked loss, the `context` axis and the key-value cache."""
 
 import functools
 import re
@@ -12,7 +12,6 @@ from helpers import assert_same_losses, needs_gpu_compiler, uninterrupted
 import workbench as wb
 from workbench.language import chunked_loss, sampling
 from workbench.language.language_model import LanguageModel
-from workbench.model.attention import blockwise, fused
 
 WHOLE = {"model.attention": "plain", "train.whole_logits": True}
 VARIANTS = {
@@ -24,62 +23,6 @@ VARIANTS = {
 def z_loss(logits, targets):
     total = jax.nn.logsumexp(logits, -1)
     return total - jnp.take_along_axis(logits, targets[..., None], -1)[..., 0] + 0.1 * total**2
-
-
-def draw(length, width=8):
-    """A query, a key, a value and the output's cotangent."""
-    rng = np.random.default_rng(length)
-    return [rng.normal(size=(2, heads, length, width)).astype(np.float32) for heads in (4, 2, 2, 4)]
-
-
-def in_float64(query, key, value, cotangent, window):
-    """Returns attention's output and its three gradients."""
-    query, key, value = query.astype(float), key.astype(float).repeat(2, 1), value.astype(float).repeat(2, 1)
-    distance = np.subtract.outer(*[np.arange(query.shape[2])] * 2)
-    scale = query.shape[-1] ** -0.5
-    weights = np.exp(scale * query @ key.mT) * ((distance >= 0) & (distance < (window or np.inf)))
-    weights /= weights.sum(-1, keepdims=True)
-    spread = cotangent @ value.mT
-    scores_grad = scale * weights * (spread - (weights * spread).sum(-1, keepdims=True))
-    shared = [grad[:, ::2] + grad[:, 1::2] for grad in (scores_grad.mT @ query, weights.mT @ cotangent)]
-    return weights @ value, scores_grad @ key, *shared
-
-
-def assert_is_attention(kernel, length, window, width=8):
-    @jax.jit
-    def both_ways(query, key, value, cotangent):
-        output, backward = jax.vjp(lambda *arrays: kernel(*arrays, window), query, key, value)
-        return output, *backward(cotangent)
-
-    arrays = draw(length, width)
-    for actual, expected in zip(both_ways(*arrays), in_float64(*arrays, window), strict=True):
-        np.testing.assert_allclose(actual, expected, atol=2e-5)
-
-
-@pytest.mark.parametrize("length, block, window", [(32, 8, None), (29, 8, 9), (24, 8, 1), (40, 8, 18)])
-def test_blockwise_attention_and_its_gradients(length, block, window):
-    assert_is_attention(functools.partial(blockwise.attend, block=block), length, window)
-
-
-def test_exactly_the_blocks_that_hold_a_visible_score_are_visited():
-    rng = np.random.default_rng(0)
-    for _ in range(200):
-        block, blocks, window = rng.integers(1, 7), rng.integers(1, 7), rng.integers(30) or None
-        distance = np.subtract.outer(*[np.arange(block * blocks)] * 2)
-        visible = (distance >= 0) & (distance < (window or np.inf))
-        expected = np.argwhere(visible.reshape(blocks, block, blocks, block).any((1, 3))) * block
-        assert sorted(blockwise.visible_pairs(block * blocks, block, window).tolist()) == expected.tolist()
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("window", [None, 100])
-def test_the_tpus_kernel_in_jaxs_interpreter(window):
-    assert_is_attention(functools.partial(fused.splash, interpret=True), 384, window, width=128)
-
-
-def test_a_kernel_that_does_not_compile_is_passed_over():
-    with pytest.warns(UserWarning, match="cuDNN's attention cannot be used"):
-        assert not fused._cudnn_compiles(jax.devices()[0], 128, 64, None)
 
 
 def loss_and_gradients(mesh, overrides):
@@ -175,3 +118,15 @@ def test_the_cache_gives_the_logits_and_tokens_of_rereading(mesh, overrides):
 
     expected = sampling.draw(compared, [1, 2, 3], 35, 0.8, 0, 256)  # past the context, where the window slides
     assert sampling.sample(model, state, [1, 2, 3], 35, 0.8, 0, 256) == expected
+
+
+def test_the_position_table_of_a_sample_does_not_depend_on_its_length():
+    scaling = {"rope_type": "longrope", "factor": 2, "original_max_position_embeddings": 12}
+    factors = {"short_factor": [1] * 4, "long_factor": [9] * 4}
+    config = wb.load_config("tiny", {"model.head_dim": 8, "model.rope_scaling": scaling | factors})
+    model = LanguageModel(config, wb.make_mesh("data=1", explicit=False))
+    state = jax.tree.map(lambda x: x * 5, model.init())
+    prompt = [7, 8, 9, 10]
+    whole_row = model.logits(state, np.array([prompt + [0] * 28]))[0, 3]
+    for length in (8, 20):
+        np.testing.assert_allclose(sampling.caching(model, state, length)(prompt), whole_row, atol=1e-4)

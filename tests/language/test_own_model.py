@@ -58,3 +58,46 @@ def test_bad_factories(tmp_path, name, message):
     (tmp_path / "counting.py").write_text(COUNTING)
     with pytest.raises(wb.WorkbenchError, match=f"counting.py:{name}.*{message}"):
         wb.audit(*wb.train_step(wb.load_config("tiny", {"model.factory": f"{tmp_path}/counting.py:{name}"}), "data=1"))
+
+
+SOWING = """
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+class Sowing(nnx.Module):
+    def __init__(self, config, rngs):
+        self.table = nnx.Param(jnp.zeros((config.vocabulary, 4)))
+
+    def features(self, batch):
+        self.sow(nnx.Intermediate, "by_layer", jnp.array([2.0, 3.0]))
+        return self.table[batch.tokens]
+
+    def output_matrix(self):
+        return self.table
+
+class Turned(Sowing):
+    def output_matrix(self):
+        return self.table[...].T
+
+def second_layer(params, grads, updates, intermediates):
+    return {"second": intermediates["by_layer"][0][1]}
+
+def adds_what_is_sown(config, schedule, matrix_axes, shardings):
+    def update(grads, state, params, *, intermediates, **others):
+        return optax.tree.full_like(grads, intermediates["by_layer"][0][0]), state
+    return optax.GradientTransformationExtraArgs(lambda params: (), update)
+"""
+
+
+def test_what_a_model_sows_reaches_the_metrics_and_the_optimizer(tmp_path):
+    (file := tmp_path / "sowing.py").write_text(SOWING)
+    hooks = {"model.factory": "Sowing", "train.metrics": "second_layer", "optimizer.factory": "adds_what_is_sown"}
+    overrides = {key: f"{file}:{name}" for key, name in hooks.items()} | {"train.microbatches": 2}
+    run = wb.Run.create(tmp_path / "run", wb.load_config("tiny", overrides))
+    run.train(until=3, devices=2)
+    assert list(run.metrics().second) == [3, 3, 3]
+    state = run.restore(devices=1)
+    assert (state.params["table"] == 6).all() and not state.buffers
+    with pytest.raises(wb.WorkbenchError, match=r"Turned.*\[vocabulary, width\].*\(4, 256\)"):
+        wb.audit(*wb.train_step(wb.load_config("tiny", {"model.factory": f"{file}:Turned"}), "data=1"))

@@ -2,16 +2,17 @@
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import tool, uninterrupted
+from helpers import uninterrupted
 from test_pretrained import create, edit_config, edit_tensors
 
 import workbench as wb
+from workbench.data.text.tokenizer_files import write_simple_tokenizer
 from workbench.language.language_model import LanguageModel
-from workbench.model.huggingface.export import write_simple_tokenizer
 
 TOKENS = np.random.default_rng(0).integers(256, size=(2, 24))
 SIZES = {"vocab_size": 272, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2}
@@ -48,12 +49,12 @@ CASES = {
     "mistral by layer": ("mistral", {"sliding_window": 3}, {"layer_types": ["sliding_attention", "full_attention"]}),
 }
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.transformers]
 
 
 @pytest.fixture(scope="module")
 def ask():
-    command = [tool("python"), Path(__file__).with_name("transformers_oracle.py")]
+    command = [sys.executable, Path(__file__).with_name("transformers_oracle.py")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as oracle:
 
         def ask(*question):

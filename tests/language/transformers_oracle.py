@@ -1,4 +1,4 @@
-"""Answers questions with transformers, a line of JSON each. It runs in the tools' environment, which has torch."""
+"""Answers questions with transformers, a line of JSON each. A process apart keeps torch's threads from JAX's."""
 
 import json
 import sys

@@ -11,11 +11,11 @@ from jax.sharding import PartitionSpec as P
 
 import workbench as wb
 from workbench.allreduce.record import AllReduceRecord
-from workbench.language.build import build_program
+from workbench.training.kind import kind_of
 from workbench.training.program import Program
 
-TESTED_ELSEWHERE = {"Run", "load_config", "control_panel"}
-TAKE_ANYTHING = {"WorkbenchError", "RunFailed"}
+TESTED_ELSEWHERE = {"Run", "load_config", "control_panel", "attention"}
+TAKE_ANYTHING = {"WorkbenchError", "RunFailed", "Batch"}
 
 NAN = math.nan
 HUGE = 10**12
@@ -264,7 +264,7 @@ def test_a_run_that_cannot_fit_is_refused_before_anything_is_allocated(overrides
     config = wb.load_config("tiny", overrides)
     key, value = next(iter(overrides.items()))
     with pytest.raises(wb.WorkbenchError, match=f"at least .* on each device of fsdp=2.*{key}={value}"):
-        build_program(config, wb.make_mesh("fsdp=2")).prepare()
+        kind_of(config).build(config, wb.make_mesh("fsdp=2")).prepare()
 
 
 def test_a_task_that_cannot_fit_is_refused_before_anything_is_allocated():

@@ -123,3 +123,9 @@ def test_a_sweep_survives_an_interruption_and_a_failed_point(tmp_path):
     assert again.returncode == 1 and "failed: Step" in again.stdout and "0.005-fsdp=1: finished" in again.stdout
     assert list(run.metrics().time[:20]) == list(first_rows.time), "it went on, and did not start over"
     assert_same_losses(run, uninterrupted(), tolerance=0)
+
+
+def test_private_parts_of_other_libraries_are_used_only_in_compat():
+    private = re.compile(r"^ *(from|import) (jax|orbax|flax|optax|jaxlib)\S*( import |\.)_", re.MULTILINE)
+    users = {path for path in (ROOT / "workbench").rglob("*.py") if private.search(path.read_text("utf-8"))}
+    assert {path.parent.name for path in users} == {"compat"}

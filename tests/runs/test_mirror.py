@@ -457,3 +457,13 @@ def test_the_mirror_holds_the_code_that_trained_each_checkpoint(tmp_path):
         mirroring.catch_up(run.files)
         copies = [fetch(url, tmp_path / f"copy-{step}", step) for step in (2, 4)]
     assert [(copy / f"code{file}").read_text() for copy in copies] == versions
+
+
+def test_a_mirror_without_its_shared_pieces_is_sent_again(tmp_path):
+    url = f"file://{tmp_path}/mirror"
+    run = wb.Run.create(tmp_path / "run", wb.load_config("tiny", {"checkpoint.remote": url})).files
+    train(run, 1, 2)
+    shutil.rmtree(tmp_path / "mirror/shared")
+    with pytest.warns(UserWarning, match="no longer has"):
+        mirroring.catch_up(run)
+    assert (fetch(url, tmp_path / "copy", 1) / "corpus.txt").read_bytes() == (run.path / "corpus.txt").read_bytes()

@@ -98,8 +98,9 @@ def test_a_flag_that_is_left_out_keeps_every_checkpoint(tmp_path):
     assert keep(mine, keep=2, keep_every=None) == {"keep": 2, "keep_every": None}
     assert keep(mine)["keep"] == 3
     edit(mine, lambda text: text.replace("keep: 3", "keep: 1"))
-    assert keep(mine)["keep"] == 1
-    edit(tmp_path / "run" / "config.yaml", lambda text: text.replace("keep: 1,", "keep: 9,"))
+    with pytest.warns(UserWarning, match="checkpoint.keep stays 3.*pass checkpoint.keep=1"):
+        assert keep(mine)["keep"] == 3
+    edit(tmp_path / "run" / "config.yaml", lambda text: text.replace("keep: 3,", "keep: 9,"))
     with pytest.warns(UserWarning, match="checkpoint.keep stays 9"):
         assert keep(mine)["keep"] == 9
 
@@ -326,7 +327,7 @@ def test_a_part_of_a_checkpoint_on_a_disk_that_is_not_mounted_is_no_damage(pause
         recovery.choose_start(paused.files, Peers())
 
 
-@pytest.mark.parametrize("key", ["config", "overridden"])
+@pytest.mark.parametrize("key", ["config", "code"])
 def test_a_wrong_value_in_the_record_is_named(paused, key):
     edit(paused.directory / "run.json", lambda text: json.dumps(json.loads(text) | {key: 3}))
     with pytest.raises(wb.WorkbenchError, match=f"run.json is damaged: its {key}"):

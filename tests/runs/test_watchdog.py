@@ -184,3 +184,19 @@ def test_a_worker_asks_its_launcher_for_another_try_until_it_has_none(tmp_path):
         assert cli("worker", tmp_path, check=False).returncode == code
         status = json.loads(cli("status", tmp_path, "--json").stdout)
         assert (status["state"], status["retry"]) == ("failed", retry) and line_of("sleeps") in status["message"]
+
+
+@pytest.mark.thorough
+def test_a_signal_to_the_tasks_own_child_stops_nothing(tmp_path):
+    create(tmp_path, "end a child", settings={"elastic.stop_timeout_seconds": 0.5}, seconds=0.1)
+    assert "finished at step 10" in cli("resume", tmp_path, "--devices=1").stdout
+
+
+def test_a_thread_that_wakes_after_its_run_was_stopped_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(escapes, "BACKSTOP_SECONDS", 0.5)
+    run = create(tmp_path, settings={"elastic.stop_timeout_seconds": 0.2}, slow_build=5)
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        thread.submit(run.train, devices=1)
+        eventually(lambda: run.status.state == "starting")
+        assert wb.Run.open(tmp_path).stop().state == "stopped"
+    assert list(run.events().event) == ["starting", "stopped"] and run.status.state == "stopped"

@@ -45,9 +45,27 @@ def check(shape, source, target, mesh, dtype="float32"):
 def test_all_342_pairs_are_exact_bounded_and_no_worse_than_xla(source):
     mesh, specs = wb.make_mesh("x=2,y=4"), all_specs("xy", 3)
     assert len(specs) * (len(specs) - 1) == 342
-    for target in specs:
-        plan = check((16, 16, 16), source, target, mesh)
-        assert plan.bytes <= plan.xla().bytes
+    shape = (16, 16, 16)
+    values = np.arange(16**3, dtype="float32").reshape(shape)
+    x = jax.device_put(values, NamedSharding(mesh, source))
+    plans = [wb.plan_reshard(shape, source, target, mesh) for target in specs]
+    # One program holds all of a source's plans. None can move less than it must, so their sum pins each of them.
+    copies = [x] * len(plans)
+    ours = jax.jit(lambda copies: [plan.apply(copy) for plan, copy in zip(plans, copies)])
+    theirs = jax.jit(lambda copies: [jax.sharding.reshard(copy, target) for copy, target in zip(copies, specs)])
+    with jax.set_mesh(mesh):
+        report, by_xla, results = wb.audit(ours, copies), wb.audit(theirs, copies), ours(copies)
+    np.testing.assert_array_equal(report.transfers, sum(plan.transfers for plan in plans))
+    assert report.bytes <= by_xla.bytes
+
+    held = x.sharding.devices_indices_map(shape)
+    for plan, target, moved in zip(plans, specs, results):
+        check_prediction(plan)
+        wanted = NamedSharding(mesh, target).devices_indices_map(shape)
+        missing = [np.setdiff1d(values[wanted[device]], values[held[device]]).nbytes for device in mesh.devices.flat]
+        assert plan.transfers.sum(axis=0).tolist() == missing
+        for shard in moved.addressable_shards:
+            np.testing.assert_array_equal(shard.data, values[wanted[shard.device]])
 
 
 @pytest.mark.parametrize(

@@ -45,15 +45,20 @@ def write_tokenizer(folder, template=None, **files):
         "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
         "model": {"type": "BPE", "byte_fallback": True, "merges": [], "vocab": vocabulary},
     }
+    if template:
+        names = {BOS: "<go>", EOS: "<stop>"}
+        text = {"Sequence": {"id": "A", "type_id": 0}}
+        single = [text if part == "text" else {"SpecialToken": {"id": names[part], "type_id": 0}} for part in template]
+        special = {name: {"id": name, "ids": [token], "tokens": [name]} for token, name in names.items()}
+        pair = [*single, {"Sequence": {"id": "B", "type_id": 1}}]
+        described["post_processor"] = {
+            "type": "TemplateProcessing",
+            "single": single,
+            "pair": pair,
+            "special_tokens": special,
+        }
     for stem, content in ({"tokenizer": described} | files).items():
         write(folder / f"{stem}.json", json.dumps(content))
-    if template:
-        import tokenizers
-
-        tokenizer = tokenizers.Tokenizer.from_file(folder / "tokenizer.json")
-        single = [{"seq": "A"} if part == "text" else {"ids": [part]} for part in template]
-        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(single)
-        tokenizer.save(folder / "tokenizer.json")
     return folder
 
 

@@ -1,5 +1,6 @@
 """Tasks whose loss counts the steps. `train.options` makes them go wrong at the step `at`."""
 
+import multiprocessing
 import re
 import time
 from pathlib import Path
@@ -27,6 +28,12 @@ def line_of(text):
 def build(config, mesh):
     options = config.train.options
     time.sleep(options.get("slow_build", 0))
+
+    if options["fault"] == "end a child":
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[1])
+        child.start()
+        time.sleep(0.3)
+        child.terminate()
 
     def strikes(fault, step):
         """With the option `once`, the path of a marker, it strikes only the first time."""

@@ -62,8 +62,8 @@ def test_the_chosen_mesh_outlasts_a_ranking(monkeypatch):
     assert "data=1 on H200" in explorer.note.value and explorer.children[0].layout.flex_flow == "row wrap"
 
 
-def test_a_config_with_no_formulas_shows_the_reason_and_no_picture():
+def test_a_config_that_cannot_be_estimated_shows_the_reason_and_no_picture():
     explorer = wb.sizing_explorer(wb.load_config("tiny", {"model.factory": "models.py:build"}), 1)
-    assert "formulas are Llama" in explorer.note.value and explorer.picture.layout.display == "none"
+    assert "cannot be loaded" in explorer.note.value and explorer.picture.layout.display == "none"
     explorer.model.value = "tiny"
     assert "Prediction" in explorer.note.value and explorer.picture.layout.display is None

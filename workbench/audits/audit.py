@@ -10,21 +10,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-from jax._src import config as jax_config
-from jax._src import source_info_util
 from jax.sharding import Mesh
 
 from workbench.arguments import is_array, wrong_type
 from workbench.audits import hlo
 from workbench.audits.reader import Reader
 from workbench.audits.report import Collective, Report
+from workbench.audits.source_lines import entrance
+from workbench.compat import private_jax
 from workbench.devices import runtime
 from workbench.devices.hardware import Hardware, chip_of
 from workbench.errors import WorkbenchError, WrongType
 
 __all__ = ["Collective", "Report", "audit", "read_compiled", "read_program"]
 
-_include_in_tracebacks = functools.cache(source_info_util.register_inclusion)
+_include_in_tracebacks = functools.cache(private_jax.include_in_tracebacks)
 
 # The built-in model names the scope of its attention. A fused kernel is known in anyone's program.
 _ATTENTION_MARKS = {
@@ -110,6 +110,7 @@ def _check_call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             raise WrongType(f"{fn.__name__} cannot be called with these arguments: {error}.") from None
 
 
+@entrance
 def audit(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """Compiles `fn(*args)`, never runs it, and reports its collectives, FLOPs, memory and time per device.
 
@@ -133,8 +134,7 @@ def audit(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     if mesh is None and any(getattr(sharding, "num_devices", 1) > 1 for sharding in shardings):
         raise WorkbenchError("An audit compiles for real or virtual devices. Shard the arguments on a wb.make_mesh.")
     _show_installed_code()
-    # By default JAX's persistent cache would answer with the lines of whoever first compiled an equal program.
-    with jax.set_mesh(mesh), jax_config.compilation_cache_include_metadata_in_key(True):
+    with jax.set_mesh(mesh), private_jax.caching_by_source_lines():
         try:
             compiled = (fn if hasattr(fn, "lower") else jax.jit(fn)).lower(*args, **kwargs).compile()
         except (RuntimeError, SystemError) as error:

@@ -3,15 +3,21 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import math
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from workbench.audits.source_lines import Frame, blame
+
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*)")
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.\-]+) .*\{$")
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d\w*)\[([\d,<=]*)\]")
+_MAX_FRAMES = 100
 _IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
 
 
@@ -167,28 +173,24 @@ class Module:
         return "no line: added at the program's inputs or outputs"
 
     def _source(self, instruction: Instruction) -> str | None:
-        """Returns `file.py:line` for the innermost frame that is not plumbing, or else the innermost."""
+        """Returns `file.py:line`, or None if the instruction has no traceback."""
         if inline := re.search(r'source_file="([^"]*)" source_line=(\d+)', instruction.attributes):
             return f"{Path(inline[1]).name}:{inline[2]}"
-        frames: list[tuple[Path, int]] = []
+        return blame(itertools.islice(self._frames(instruction), _MAX_FRAMES))
+
+    def _frames(self, instruction: Instruction) -> Iterator[Frame]:
+        """Yields the traceback of an instruction, from the innermost frame."""
         frame = next(iter(instruction.numbers(r"stack_frame_id=(\d+)")), 0)
-        while frame in self._tables.get("StackFrames", {}) and len(frames) < 100:
+        while frame in self._tables.get("StackFrames", {}):
             location, parent = _integers(self._tables["StackFrames"][frame])
             file, _, line = _integers(self._tables["FileLocations"][location])[:3]
-            path = Path(self._tables["FileNames"][file].strip('"'))
-            if path == Path(__file__).with_name("audit.py"):  # from here outward is only who asked for the audit
-                break
-            frames.append((path, line))
+            yield Frame(_unquoted(self._tables["FileNames"][file]), line)
             frame = parent - 1  # XLA prints a parent's id plus one
-        for path, line in sorted(frames, key=lambda frame: _is_plumbing(frame[0])):
-            return f"<cell>:{line}" if path.parent.name.startswith("ipykernel_") else f"{path.name}:{line}"
-        return None
 
 
-def _is_plumbing(path: Path) -> bool:
-    """Whether a line in this file says less than its caller's: that of a library, or of a helper that models share."""
-    in_library = {"flax", "optax", "jax"} & set(path.parts[-5:-1])
-    return bool(in_library) or path.match("workbench/model/weights.py") or path.match("workbench/sharding/rules.py")
+def _unquoted(text: str) -> str:
+    """XLA prints a path as C does, with its bytes beyond ASCII in octal."""
+    return os.fsdecode(text[1:-1].encode().decode("unicode_escape").encode("latin-1"))
 
 
 def _iota(dims: str, order: str | None) -> np.ndarray:

@@ -12,10 +12,11 @@ import jax
 from orbax.checkpoint import v1 as ocp
 
 from workbench.checkpoints import shares
-from workbench.checkpoints.foreign.restore import check_matches
 from workbench.checkpoints.orbax_paths import plain_path, readable
 from workbench.checkpoints.peers import Peers
 from workbench.checkpoints.store import CheckpointStore
+from workbench.checkpoints.trees import check_matches
+from workbench.compat import private_orbax
 from workbench.devices.cluster import FOREVER_SECONDS
 from workbench.errors import RunFailed
 
@@ -34,15 +35,6 @@ def load(store: CheckpointStore, step: int, target: dict[str, Any]) -> dict[str,
         return ocp.load(folder, target)
 
 
-def _lift_orbax_barrier_limit() -> None:
-    """Orbax gives up on a host that reads or writes for 300 s longer than another, and has no setting for that."""
-    from orbax.checkpoint._src.multihost import multihost
-    from orbax.checkpoint.experimental.v1._src.synchronization import multihost as multihost_v1
-
-    for module in (multihost, multihost_v1):
-        module._DEFAULT_BARRIER_TIMEOUT = FOREVER_SECONDS
-
-
 class Saver:
     """Saves one checkpoint at a time in the background. Every process writes and hashes its shards."""
 
@@ -54,7 +46,7 @@ class Saver:
         self._staging: Path | None = None
         self._pending: concurrent.futures.Future[None] | None = None
         if peers.size > 1:
-            _lift_orbax_barrier_limit()
+            private_orbax.set_barrier_timeout(FOREVER_SECONDS)
 
     def start(self, tree: dict[str, Any], step: int, publish: Publish) -> None:
         """Returns once `tree` has been copied off the devices. The leader calls `publish` when all is staged."""

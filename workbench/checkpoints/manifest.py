@@ -2,26 +2,18 @@
 
 import concurrent.futures
 import hashlib
-import json
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from workbench.disk import flush, seal, unseal, write_atomically
+
 MANIFEST = "manifest.json"
 # What a damaged checkpoint raises. Any other OSError is a failure to read, and says nothing of the file.
 ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _HASHES: dict[str, Any] = {"sha256": hashlib.sha256, "xxh3_128": xxhash.xxh3_128}
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _checksum(path: Path, algorithm: str) -> str:
@@ -40,27 +32,14 @@ def flush_and_hash(folder: Path, files: list[Path], algorithm: str) -> dict[str,
     return {name: (checksum, file.stat().st_size) for name, checksum, file in zip(names, checksums, files)}
 
 
-def _seal(content: dict[str, Any]) -> bytes:
-    """Returns a manifest that carries its own checksum."""
-    digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-    return json.dumps({"content": content, "sha256": digest}, sort_keys=True).encode()
-
-
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
-    draft = folder / f".{MANIFEST}.{os.getpid()}"
-    draft.write_bytes(_seal(content))
-    flush(draft)
-    draft.replace(folder / MANIFEST)
+    write_atomically(folder / MANIFEST, seal(content).decode(), durable=True)
     flush(folder)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """Returns the manifest's content, which docs/run-directory.md describes. A damaged one raises ValueError."""
-    text = (folder / MANIFEST).read_bytes()
-    sealed = json.loads(text)
-    content = sealed.get("content") if isinstance(sealed, dict) else None
-    if not isinstance(content, dict) or _seal(content) != text:
-        raise ValueError("its checksum is wrong")
+    content = unseal((folder / MANIFEST).read_bytes())
     row = content["metrics"] or {"step": 0}
     return {"algorithm": "sha256", "sizes": {}, "run": None, "step": row["step"]} | content  # format 1 lacks these
 

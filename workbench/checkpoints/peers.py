@@ -8,7 +8,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from workbench.devices.cluster import FOREVER_SECONDS, key_value_store
+from workbench.compat.private_jax import key_value_store
+from workbench.devices.cluster import FOREVER_SECONDS
 from workbench.errors import RunFailed, WorkbenchError
 
 

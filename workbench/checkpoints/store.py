@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.checkpoints import manifest
-from workbench.checkpoints.manifest import flush
+from workbench.disk import flush
 from workbench.errors import RunFailed
 
 KEEP = "KEEP"  # an empty file in a checkpoint that pruning must leave

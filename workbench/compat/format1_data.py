@@ -8,19 +8,19 @@ from workbench.config.sections import Config
 from workbench.data import corpus
 from workbench.data.corpus import Corpus
 from workbench.data.text import encoders
+from workbench.disk import read_json
 from workbench.errors import WorkbenchError
-from workbench.runs.directory.logs import read_json
-from workbench.runs.directory.run_directory import RunDirectory
+from workbench.training.kind import RunFiles
 
 KEY = "format_1_data_of"  # in a fork's record: the id of the format-1 run whose data it keeps
 
 
-def origin(run: RunDirectory) -> str | None:
+def origin(run: RunFiles) -> str | None:
     """Returns the id of the format-1 run whose reading of the data `run` keeps, if there is one."""
     return run.record["id"] if run.record["format"] == 1 else run.record.get(KEY)
 
 
-def _files(run: RunDirectory, config: Config) -> list[Path]:
+def _files(run: RunFiles, config: Config) -> list[Path]:
     def came_later(folder: Path) -> bool:
         """Format 1 read the runs in a data folder as text, but only those that were there before it."""
         with contextlib.suppress(OSError, WorkbenchError):
@@ -33,14 +33,14 @@ def _files(run: RunDirectory, config: Config) -> list[Path]:
     return [corpus.download(config.data) if config.data.url else run.path / "corpus.txt"]
 
 
-def open_tokenizer(run: RunDirectory) -> encoders.Tokenizer:
+def open_tokenizer(run: RunFiles) -> encoders.Tokenizer:
     if run.config.model.pretrained:
         return encoders.Pretrained(run.path / "pretrained" / "tokenizer.json")
     alphabet = run.recorded("alphabet")
     return encoders.Characters(alphabet) if alphabet else encoders.Bytes()
 
 
-def read(run: RunDirectory, config: Config) -> Corpus:
+def read(run: RunFiles, config: Config) -> Corpus:
     """Reads the files that `config` names as the release read those of `run`."""
     files = _files(run, config)
     if format1_corpus.is_token_file(files):
@@ -55,7 +55,7 @@ def read(run: RunDirectory, config: Config) -> Corpus:
     )
 
 
-def is_kept(parent: RunDirectory, config: Config) -> bool:
+def is_kept(parent: RunFiles, config: Config) -> bool:
     """Returns whether a fork with `config` keeps its parent's format-1 data, in the same place or another."""
     old, new = parent.config.data, config.data
     if not origin(parent) or (old.dtype, old.field) != (new.dtype, new.field):

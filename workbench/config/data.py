@@ -1,11 +1,11 @@
 """The `data` section of a config."""
 
 import os
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from workbench.config.settings import Section
+from workbench.config.settings import Section, ShapesState
 
 BUILT_IN_TOKENIZERS = ("bytes", "characters")
 
@@ -19,7 +19,7 @@ class DataConfig(Section):
     sha256: str | None = None
     dtype: Literal[None, "uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"] = None
     field: str = Field("text", min_length=1)
-    tokenizer: str = "bytes"
+    tokenizer: Annotated[str, ShapesState] = "bytes"
     validation_fraction: float = Field(0.1, gt=0, lt=1)
     window_offset: int = 0
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
 import sys
@@ -18,6 +19,8 @@ from workbench.config import settings
 from workbench.errors import WorkbenchError
 
 _loaded: dict[str, bytes] = {}  # each of the user's files as it was when this process last ran it, by path
+_imported_beside: dict[str, tuple[Path, Path]] = {}  # the folder and the file of each module that those imported
+_added_to_path: set[str] = set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +30,11 @@ class Hook:
     key: str
     reference: str
     function: Callable[..., Any]
+    takes_optional: bool = False
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Any, **optional: Any) -> Any:
         with self.blamed():
-            return self.function(*arguments)
+            return self.function(*arguments, **(optional if self.takes_optional else {}))
 
     def error(self, cause: str) -> WorkbenchError:
         return WorkbenchError(f"{self.key} {self.reference!r} {cause}")
@@ -67,7 +71,13 @@ def source_file(reference: str) -> Path | None:
 
 
 def _files(references: Iterable[str]) -> list[Path]:
-    return sorted({file for file in map(source_file, references) if file})
+    """Returns the files that the references name, and the modules beside them that they have imported."""
+    named = {file for file in map(source_file, references) if file}
+    return sorted(named.union(*(_neighbours(file.parent).values() for file in named)))
+
+
+def _neighbours(folder: Path) -> dict[str, Path]:
+    return {name: file for name, (home, file) in _imported_beside.items() if home == folder}
 
 
 def present_sources(references: Iterable[str]) -> dict[str, bytes]:
@@ -95,6 +105,47 @@ def pin(key: str, reference: str) -> str:
     return f"{file}:{name}"
 
 
+def _is_stale(name: str, folder: Path) -> bool:
+    """Returns whether a module that a user's file imported has been edited, or has a namesake in `folder`."""
+    home, file = _imported_beside[name]
+    if home != folder:
+        return importlib.machinery.PathFinder.find_spec(name.partition(".")[0], [str(folder)]) is not None
+    return not file.is_file() or file.read_bytes() != _loaded[str(file)]
+
+
+@contextlib.contextmanager
+def _importing_beside(folder: Path) -> Iterator[None]:
+    """Lets a user's file import the modules in its `folder`. They come after every installed one, and hide none."""
+    importlib.invalidate_caches()
+    for home in {home for name, (home, _) in _imported_beside.items() if _is_stale(name, folder)}:
+        for name, file in _neighbours(home).items():  # all of them, since they may import one another
+            del _imported_beside[name]
+            sys.modules.pop(name, None)
+            with contextlib.suppress(OSError):  # Python's bytecode cache misses an edit within the same second
+                Path(importlib.util.cache_from_source(str(file))).unlink()
+    _search_last(str(folder))
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        for name in set(sys.modules) - before:
+            top = name.partition(".")[0]
+            file = Path(getattr(sys.modules[name], "__file__", None) or "")
+            is_beside = file == folder / f"{top}.py" or file.is_relative_to(folder / top) and top != "workbench"
+            if is_beside and file.suffix == ".py":
+                _imported_beside[name] = (folder, file)
+                _loaded[str(file)] = file.read_bytes()
+
+
+def _search_last(folder: str) -> None:
+    """Puts `folder` on Python's path, ahead of those of the user's other files. It stays, for imports in functions."""
+    if folder in sys.path and folder not in _added_to_path:
+        return
+    others = [entry for entry in sys.path if entry in _added_to_path and entry != folder]
+    _added_to_path.add(folder)
+    sys.path[:] = [*(entry for entry in sys.path if entry not in _added_to_path), folder, *others]
+
+
 def _import(reference: str) -> ModuleType:
     source = reference.rpartition(":")[0]
     if source == "__main__":
@@ -106,7 +157,8 @@ def _import(reference: str) -> ModuleType:
         sys.modules[module.__name__] = module
         text = _loaded[str(file)] = file.read_bytes()
         name = str(file).encode(errors="backslashreplace").decode()  # JAX cannot trace a file whose path is not UTF-8
-        exec(compile(text, name, "exec"), vars(module))
+        with _importing_beside(file.parent):
+            exec(compile(text, name, "exec"), vars(module))
         return module
     sys.path.append(str(Path.cwd()))
     try:
@@ -120,8 +172,8 @@ def _import(reference: str) -> ModuleType:
         sys.path.pop()
 
 
-def load_hook(key: str, reference: str, parameters: Sequence[str]) -> Hook:
-    """Imports a function, and checks that it can be called with `parameters`."""
+def load_hook(key: str, reference: str, parameters: Sequence[str], optional: str | None = None) -> Hook:
+    """Imports a function, and checks that it can be called with `parameters`, and with `optional` if it names that."""
     name = reference.rpartition(":")[2]
     try:
         hook = Hook(key, reference, getattr(_import(reference), name))
@@ -129,9 +181,11 @@ def load_hook(key: str, reference: str, parameters: Sequence[str]) -> Hook:
         where = _line_in(source_file(reference), error)
         raise WorkbenchError(f"{key} {reference!r} cannot be loaded{where}: {_describe(error)}.") from error
     try:
-        inspect.signature(hook.function).bind(*parameters)
+        signature = inspect.signature(hook.function)
+        named = {optional: None} if optional and optional in signature.parameters else {}
+        signature.bind(*parameters, **named)
+        return dataclasses.replace(hook, takes_optional=bool(named))
     except TypeError as error:
         raise hook.error(f"must be a function {name}({', '.join(parameters)}): {error}.") from None
     except ValueError:  # a built-in function may have no signature to check
-        pass
-    return hook
+        return hook

@@ -1,11 +1,11 @@
 """The `model` section of a config."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from workbench.config.settings import Operational, Reference, Section
+from workbench.config.settings import Operational, Options, Reference, Section, ShapesState
 
 
 class RopeScaling(Section):
@@ -39,32 +39,32 @@ class RopeScaling(Section):
 class ModelConfig(Section):
     """The decoder's sizes, or where another model comes from. docs/config.md describes each key."""
 
-    layers: int = Field(2, ge=1, le=4096)
-    width: PositiveInt = 64
-    heads: PositiveInt = 4
-    kv_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    mlp_width: PositiveInt = 128
-    vocab_size: PositiveInt | None = None
+    layers: Annotated[int, ShapesState] = Field(2, ge=1, le=4096)
+    width: Annotated[PositiveInt, ShapesState] = 64
+    heads: Annotated[PositiveInt, ShapesState] = 4
+    kv_heads: Annotated[PositiveInt | None, ShapesState] = None
+    head_dim: Annotated[PositiveInt | None, ShapesState] = None
+    mlp_width: Annotated[PositiveInt, ShapesState] = 128
+    vocab_size: Annotated[PositiveInt | None, ShapesState] = None
     context: PositiveInt = 32
-    tie_embeddings: bool = False
+    tie_embeddings: Annotated[bool, ShapesState] = False
     rope_theta: PositiveFloat = 10_000.0
     rope_scaling: RopeScaling | None = None
     norm_eps: PositiveFloat = 1e-5
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
+    qkv_bias: Annotated[bool, ShapesState] = False
+    out_bias: Annotated[bool, ShapesState] = False
+    mlp_bias: Annotated[bool, ShapesState] = False
+    qk_norm: Annotated[bool, ShapesState] = False
     sliding_window: PositiveInt | None = None
     sliding_layers: tuple[NonNegativeInt, ...] | None = None
     dtype: Literal["float32", "bfloat16"] = "float32"
     attention: Literal["auto", "blockwise", "plain"] = "auto"
     remat: Annotated[bool, Operational] = False
     unroll: Annotated[bool, Operational] = False
-    pretrained: str | None = None
-    revision: str | None = None
-    factory: Reference | None = None
-    options: dict[str, Any] = {}
+    pretrained: Annotated[str | None, ShapesState] = None
+    revision: Annotated[str | None, ShapesState] = None
+    factory: Annotated[Reference | None, ShapesState] = None
+    options: Annotated[Options, ShapesState] = {}
 
     def __hash__(self) -> int:  # a model holds its config as static data, and `options` is a dict
         return hash(self.model_dump_json())

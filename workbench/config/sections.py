@@ -22,7 +22,7 @@ from workbench.config.data import DataConfig
 from workbench.config.mesh_sizes import Sizes, format_sizes, parse_sizes
 from workbench.config.mirror_url import check_url
 from workbench.config.model import ModelConfig
-from workbench.config.settings import Operational, Reference, Section
+from workbench.config.settings import Operational, Options, Reference, Section, ShapesState
 from workbench.errors import WorkbenchError, suggest
 
 DEFAULT_RULES = (
@@ -49,9 +49,9 @@ class Cooldown(Section):
 
 
 class OptimizerConfig(Section):
-    name: Literal["muon", "adamw"] = "muon"
-    factory: Reference | None = None
-    options: dict[str, Any] = {}
+    name: Annotated[Literal["muon", "adamw"], ShapesState] = "muon"
+    factory: Annotated[Reference | None, ShapesState] = None
+    options: Options = {}
     learning_rate: PositiveFloat = 3e-3
     adam_scale: PositiveFloat = 1.0
     schedule: Literal["linear", "cosine", "constant", "wsd"] = "linear"
@@ -85,8 +85,8 @@ class TrainConfig(Section):
     loss: Reference | None = None
     whole_logits: bool = False
     metrics: Annotated[Reference | None, Operational] = None
-    task: Reference | None = None
-    options: dict[str, Any] = {}
+    task: Annotated[Reference | None, ShapesState] = None
+    options: Options = {}
     tensorboard: Annotated[bool, Operational] = False
 
     @model_validator(mode="after")
@@ -159,16 +159,14 @@ class ElasticConfig(Section):
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
-    """The dotted keys that a config's file wrote, and those that overrides gave. Configs are equal whatever it is."""
+class _Overridden:
+    """The keys that overrides gave, both as written and dotted. Configs are equal whatever they are."""
 
-    written: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
-    overridden: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+    keys: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
 
-
-def _dotted_keys(values: Mapping[str, Any]) -> frozenset[str]:
-    nested = {f"{name}.{key}" for name, value in values.items() if isinstance(value, Mapping) for key in value}
-    return frozenset(values) | nested
+    def including(self, overrides: Mapping[str, Any] | None) -> "_Overridden":
+        dotted = dict(settings.dotted_keys(Config, overrides or {}))
+        return _Overridden(self.keys.union(overrides or {}, dotted))
 
 
 class Config(Section):
@@ -180,11 +178,11 @@ class Config(Section):
     checkpoint: Annotated[CheckpointConfig, Operational] = CheckpointConfig()
     placement: Annotated[PlacementConfig, Operational] = PlacementConfig()
     elastic: Annotated[ElasticConfig, Operational] = ElasticConfig()
-    _origin: Origin = Origin()
+    _overridden: _Overridden = _Overridden()
 
-    @property
-    def origin(self) -> Origin:
-        return self._origin
+    def is_overridden(self, key: str) -> bool:
+        """Returns whether an override gave a key, as opposed to the config's file or a default."""
+        return key in self._overridden.keys
 
     @property
     def stop_limit(self) -> float:
@@ -195,17 +193,8 @@ class Config(Section):
     def override(self, overrides: Mapping[str, Any] | None) -> "Config":
         """Returns a copy with dotted keys, such as `{"train.steps": 40}`, replaced."""
         config = settings.validate(Config, self.model_dump(), overrides, "The overrides")
-        config._origin = Origin(self._origin.written, self._origin.overridden | _dotted_keys(overrides or {}))
+        config._overridden = self._overridden.including(overrides)
         return config
-
-    def with_pretrained_sizes(self) -> "Config":
-        """Returns the config with the sizes of `model.pretrained` filled in, if it names a model."""
-        if not self.model.pretrained:
-            return self
-        from workbench.model.huggingface import config, finding
-
-        folder = finding.find(self.model.pretrained, self.model.revision, ["config.json"], enough=["config.json"])
-        return self.override(config.read_config(folder))
 
     def hooks(self) -> dict[str, str]:
         """Returns the user's functions that the config names, by key."""
@@ -221,7 +210,7 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
 
     Args:
       source: A bundled name, such as "tiny" or "small", the path of a YAML file, or a config.
-      overrides: Values by dotted key, such as `{"train.steps": 40}`.
+      overrides: Values by dotted key, such as `{"train.steps": 40}`. `{"train": {"steps": 40}}` means the same.
 
     Returns:
       A frozen config, with every default filled in.
@@ -237,5 +226,5 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     origin = f"{source} with its overrides" if overrides else source
     values = settings.read_yaml(path)
     config = settings.validate(Config, values, overrides, origin)
-    config._origin = Origin(_dotted_keys(values), _dotted_keys(overrides or {}))
+    config._overridden = _Overridden().including(overrides)
     return config

@@ -1,8 +1,9 @@
 """Reading validated YAML, bundled or the user's own, with dotted overrides."""
 
 import os
+import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -20,6 +21,10 @@ MAX_VALUES = 20_000  # with aliases expanded
 
 class Operational:
     """Marks a key that says where or how an experiment runs, not what it computes: `Annotated[int, Operational]`."""
+
+
+class ShapesState:
+    """Marks a key on which the shapes or the meaning of a run's saved arrays rest, so that a fork cannot change it."""
 
 
 class Section(pydantic.BaseModel):
@@ -53,6 +58,34 @@ class Section(pydantic.BaseModel):
             else:
                 flat[name] = values[name]
         return flat
+
+    @classmethod
+    def keys_marked(cls, mark: type) -> set[str]:
+        """Returns the dotted keys that are annotated with `mark`."""
+        keys = {name for name, field in cls.model_fields.items() if mark in field.metadata}
+        for name, field in cls.model_fields.items():
+            if isinstance(field.default, Section):
+                keys |= {f"{name}.{key}" for key in field.default.keys_marked(mark)}
+        return keys
+
+
+class _Exponent(str):
+    """Unquoted text such as 1e-8, which YAML 1.1 takes for no number. A key that takes text keeps it as text."""
+
+
+EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+
+
+def with_numbers(value: Any, among: type = _Exponent) -> Any:
+    """Returns nested lists and mappings in which each text of type `among` that is an exponent is a number."""
+    if isinstance(value, dict):
+        return {key: with_numbers(item, among) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(item, among) for item in value]
+    return float(str(value)) if isinstance(value, among) and EXPONENT.match(str(value)) else value
+
+
+Options = Annotated[dict[str, Any], pydantic.BeforeValidator(with_numbers)]  # for a user's function, of any shape
 
 
 def _check_reference(reference: str) -> str:
@@ -117,6 +150,19 @@ class _Loader(yaml.SafeLoader):
                 self._check(value, depth + 1)
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that `_Loader` would take for a number."""
+
+
+for _kind in (_Loader, _Dumper):
+    _kind.add_implicit_resolver("!exponent", EXPONENT, list("-+.0123456789"))
+_Loader.add_constructor("!exponent", lambda _, node: _Exponent(node.value))
+
+
+def format_yaml(values: Mapping[str, Any]) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+
 def parse_yaml(text: str | bytes, origin: object) -> Any:
     """Parses YAML. An error names `origin` and the line."""
     try:
@@ -146,6 +192,16 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return values
 
 
+def dotted_keys(kind: type[Section], overrides: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields each override. A mapping that is given for a section stands for an override of each key in it."""
+    for name, value in overrides.items():
+        is_section = name in kind.model_fields and isinstance(kind.model_fields[name].default, Section)
+        if is_section and isinstance(value, Mapping):
+            yield from ((f"{name}.{key}", item) for key, item in value.items())
+        else:
+            yield name, value
+
+
 def validate(kind: type[S], values: Mapping[str, Any], overrides: Mapping[str, Any] | None, origin: object) -> S:
     """Applies dotted `overrides` to `values` and checks the result."""
     if not isinstance(overrides or {}, Mapping) or not all(isinstance(key, str) for key in overrides or {}):
@@ -153,7 +209,7 @@ def validate(kind: type[S], values: Mapping[str, Any], overrides: Mapping[str, A
             f"Overrides are values by dotted key, such as {{'train.steps': 40}}, not {overrides!r:.60}."
         )
     values = dict(values)
-    for dotted, value in (overrides or {}).items():
+    for dotted, value in dotted_keys(kind, overrides or {}):
         *parents, last = dotted.split(".")
         section = values
         for name in parents:

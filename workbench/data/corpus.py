@@ -11,7 +11,7 @@ import xxhash
 
 from workbench.config.data import DataConfig
 from workbench.data.shards import Shards
-from workbench.errors import WorkbenchError
+from workbench.downloads import from_url
 
 READ_WHOLE = 1 << 28  # tokens. A longer corpus is sampled
 _BLOCK = 1 << 17  # stays in the processor's cache
@@ -76,9 +76,4 @@ def standard_library() -> str:
 
 def download(config: DataConfig) -> Path:
     """Returns the checked local copy of `data.url`."""
-    import pooch
-
-    try:
-        return Path(pooch.retrieve(config.url, f"sha256:{config.sha256}", path=pooch.os_cache("shard-workbench")))
-    except (OSError, ValueError) as error:
-        raise WorkbenchError(f"Cannot download {config.url}: {error} Set data.path to a copy of it.") from error
+    return from_url(str(config.url), str(config.sha256))

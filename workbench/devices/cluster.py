@@ -2,10 +2,10 @@
 
 import os
 import socket
-from typing import Any
 
 import jax
 
+from workbench.compat import private_jax
 from workbench.errors import WorkbenchError
 
 FOREVER_SECONDS = 7 * 24 * 3600  # for a peer that is at work. If it dies, its heartbeat ends the group
@@ -25,13 +25,6 @@ def rank_and_size() -> tuple[int, int]:
     return 0, 1
 
 
-def key_value_store() -> Any:
-    """Returns the group's coordination service, which carries messages without the devices or a shared file."""
-    from jax._src.distributed import global_state  # JAX has no public way to it
-
-    return global_state.client
-
-
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -43,12 +36,7 @@ def detect_group(timeout: int) -> tuple[str, int, int]:
 
     This may query a cloud's metadata service. It joins nothing.
     """
-    from jax._src.clusters import ClusterEnv  # JAX's public way also joins, and cannot name a host that is missing
-
-    given_address = os.environ.get("JAX_COORDINATOR_ADDRESS")
-    address, size, rank, _ = ClusterEnv.auto_detect_unset_distributed_params(
-        given_address, None, None, None, None, timeout
-    )
+    address, size, rank = private_jax.detect_cluster(os.environ.get("JAX_COORDINATOR_ADDRESS"), timeout)
     if address is None or size is None or rank is None:
         raise WorkbenchError("JAX found no cluster here. Leave out --detect under torchrun or on a single machine.")
     return address, size, rank

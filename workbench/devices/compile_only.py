@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax._src import xla_bridge
 from jax.experimental import topologies
 
+from workbench.compat import private_jax
 from workbench.devices.hardware import CHIPS, chip_name, chip_of
 from workbench.errors import WorkbenchError, suggest
 
@@ -74,6 +74,8 @@ _GPUS = {
     "b200": _Gpu("NVIDIA B200", 10, 148, 128, 1.965, 233_472, 132_644_864, 191_502_876_672, 7.67232e12, 18),
 }
 
+COMPILABLE = tuple(_GPUS)
+
 
 def name_of(device_kind: str) -> str | None:
     """Returns the name under which devices of this kind can be compiled for, if they can."""
@@ -95,13 +97,13 @@ def _load_compiler() -> None:
 
     So the plugin is loaded again without that check, after JAX has chosen its devices, and no GPU is opened.
     """
-    logger = logging.getLogger("jax._src.xla_bridge")
+    logger = logging.getLogger(private_jax.PLUGIN_LOGGER)
     logger.addFilter(_is_no_plugin_error)
     try:
-        xla_bridge._discover_and_register_pjrt_plugins()
+        is_loaded = private_jax.load_plugins()
     finally:
         logger.removeFilter(_is_no_plugin_error)
-    if "cuda" in xla_bridge._topology_factories:
+    if is_loaded:
         return
     jax.devices()
     plugins = [plugin for plugin in importlib.metadata.entry_points(group="jax_plugins") if "cuda" in plugin.name]

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 import psutil
-from jax._src.xla_bridge import backends_are_initialized
 from jax.sharding import AbstractMesh, Mesh
 
 from workbench.arguments import check_flag, check_whole, wrong_type
+from workbench.compat.private_jax import backends_are_initialized
 from workbench.errors import WorkbenchError
 
 MAX_VIRTUAL_DEVICES = 1024

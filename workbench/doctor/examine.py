@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import hardware_utils
 
+from workbench.compat import private_jax
 from workbench.devices import cluster, compile_only, gpus, runtime
 from workbench.doctor import group, rates, results
 from workbench.doctor.finding import Finding
@@ -39,8 +39,8 @@ def check_devices(devices: list[Any]) -> Finding:
     figures |= {"versions": versions, "gpu_compiler": compile_only.has_compiler()}
     kind = "virtual CPU devices" if first.platform == "cpu" else f"× {first.device_kind}"
     summary = f"{len(devices)} {kind} with {format_bytes(memory)} each to use, under jax {jax.__version__}"
-    has_gpu = hardware_utils.has_visible_nvidia_gpu()
-    has_tpu, _ = hardware_utils.num_available_tpu_chips_and_device_id()
+    has_gpu = private_jax.has_nvidia_gpu()
+    has_tpu = private_jax.count_tpu_chips() > 0
     if first.platform != "cpu" or not (has_gpu or has_tpu):
         return Finding("ok", summary, figures=figures)
     remedy = _advise_on_cuda() if has_gpu else f"Run: pip install 'jax[tpu]=={jax.__version__}'"

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import jax
 
+from workbench.compat import private_jax
 from workbench.devices import cluster, gpus, runtime
 from workbench.devices.processes import python_command
 from workbench.doctor import rates
@@ -46,7 +47,7 @@ def _meeting_place(directory: Path) -> Path:
 def _check_locks(members: list[Member], rank: int) -> Finding:
     """Every member holds a lock, and has looked for the others'."""
     unseen = [member["host"] for member in members if not member["locked"]]
-    store = cluster.key_value_store()
+    store = private_jax.key_value_store()
     store.key_value_set(f"doctor/{rank}", json.dumps(unseen))
     reports = (store.blocking_key_value_get(f"doctor/{other}", 1000 * LIMIT_SECONDS) for other in range(len(members)))
     if hidden := sorted({host for report in reports for host in json.loads(report)}):

@@ -19,11 +19,13 @@ from workbench.sharding.specs import axes_of, axes_size
 Array = jax.Array
 Loss = Callable[[Array, Array], Array]
 Chunks = tuple[Array, Array, Array]  # vectors [chunks, W, n, D]; targets and counts [chunks, W, n]
+SMALLEST_CHUNK = 512
+LARGEST_CHUNK = 2048
 
 
-def chunk_size(platform: str) -> int:
-    """Returns how many tokens' logits a device holds. Each chunk reads the whole head, so it must not be small."""
-    return 512 if platform == "cpu" else 2048
+def chunk_size(width: int) -> int:
+    """Returns how many tokens' logits a device holds. Each chunk reads the whole head, so a wide one needs more."""
+    return min(max(width // 2, SMALLEST_CHUNK), LARGEST_CHUNK)
 
 
 def _chunk_sum(loss: Loss, targets: Array, counts: Array, logits: Array) -> Array:

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import os
 import shutil
 import warnings
 from pathlib import Path
@@ -11,18 +10,16 @@ from typing import Any
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 
-from workbench.checkpoints.orbax_paths import readable
+from workbench.checkpoints.trees import nest
+from workbench.data.text import tokenizer_files
+from workbench.disk import copy_matching, write_json
 from workbench.errors import WorkbenchError
+from workbench.language.language_program import LanguageProgram
+from workbench.language.pretrained import DESCRIPTION
 from workbench.model.blueprint import Blueprint
 from workbench.model.huggingface import export as writing
 from workbench.model.huggingface.config import exported_config
-from workbench.model.huggingface.finding import copy_description
-from workbench.runs import inputs
-from workbench.runs.directory.recovery import read_snapshot
-from workbench.runs.directory.run_directory import RunDirectory
-from workbench.runs.placement import resolve_placement
-from workbench.runs.snapshots import restore
-from workbench.training.stored import nest
+from workbench.training.kind import RunFiles, Snapshot
 
 
 def _leaf(tree: Any, name: str) -> Any:
@@ -39,50 +36,43 @@ def _read_parameter(checkpoint: Path, shapes: Any, name: str) -> np.ndarray:
     return _leaf(loaded["params"], name)
 
 
-def _write_weights(run: RunDirectory, folder: Path, step: int | None) -> None:
+def _write_weights(run: RunFiles, snapshot: Snapshot, folder: Path, checkpoint: Path | None) -> None:
     shapes = Blueprint(run.config.model).params
-    if step is not None:
-        with readable(run.store.folder(step)) as checkpoint:
-            writing.write_weights(folder, shapes, functools.partial(_read_parameter, checkpoint, shapes))
+    if checkpoint:
+        writing.write_weights(folder, shapes, functools.partial(_read_parameter, checkpoint, shapes))
         return
-    params = restore(run, 0, resolve_placement(run.config, run.status(), None, None)).params
+    params = snapshot.load(LanguageProgram(run.config, snapshot.last_mesh())).params
     writing.write_weights(folder, shapes, lambda name: np.asarray(_leaf(params, name).copy()))  # which caches
 
 
-def _write_own_tokenizer(run: RunDirectory, folder: Path, family: str) -> dict[str, int]:
+def _write_own_tokenizer(run: RunFiles, folder: Path, family: str) -> dict[str, int]:
     """Writes the tokenizer of a model that was trained from scratch, and returns the ids of its special tokens."""
     is_bytes = False
     if (run.path / "tokenizer").is_dir():
         shutil.copytree(run.path / "tokenizer", folder, dirs_exist_ok=True)
     elif run.recorded("text"):
         is_bytes = not run.recorded("alphabet")
-        writing.write_simple_tokenizer(folder, run.recorded("alphabet"))
+        tokenizer_files.write_simple_tokenizer(folder, run.recorded("alphabet"))
     else:
-        warnings.warn("The run reads token files and has no tokenizer, so the export has none.", stacklevel=6)
+        warnings.warn("The run reads token files and has no tokenizer, so the export has none.", stacklevel=8)
         return {}
     if family == "qwen2" and not is_bytes:
         warnings.warn(
             "With model.qkv_bias the export is a Qwen2, for which AutoTokenizer applies Qwen's own splitting rules. "
             "Load its tokenizer with PreTrainedTokenizerFast.from_pretrained.",
-            stacklevel=6,
+            stacklevel=8,
         )
-    return writing.finish_tokenizer(folder)
+    return tokenizer_files.finish_tokenizer(folder)
 
 
-def export(run: RunDirectory, directory: str | os.PathLike[str], step: int | None) -> Path:
+def export(run: RunFiles, snapshot: Snapshot, folder: Path) -> None:
     model = run.config.model
-    if model.factory or run.config.train.task:
-        raise WorkbenchError(
-            "Only the Llama architecture can be exported. Use run.restore() for a model.factory or a task."
-        )
+    if model.factory:
+        raise WorkbenchError("Only the built-in decoder can be exported. Use run.restore() for a model.factory.")
     description = run.path / "pretrained" if model.pretrained else None
     theirs = exported_config(model, description)
-
-    def fill(folder: Path) -> None:
-        read_snapshot(run, step, functools.partial(_write_weights, run, folder))
-        if description:
-            copy_description(description, folder)
-        special = {} if description else _write_own_tokenizer(run, folder, theirs["model_type"])
-        writing.write_json(folder / "config.json", theirs | special)
-
-    return inputs.build_directory(directory, fill)
+    snapshot.read(functools.partial(_write_weights, run, snapshot, folder))
+    if description:
+        copy_matching(description, folder, DESCRIPTION)
+    special = {} if description else _write_own_tokenizer(run, folder, theirs["model_type"])
+    write_json(folder / "config.json", theirs | special)

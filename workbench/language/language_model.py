@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,13 @@ from jax.sharding import PartitionSpec as P
 from workbench.config.hooks import load_hook
 from workbench.config.sections import Config
 from workbench.devices import runtime
-from workbench.language import chunked_loss
+from workbench.language.losses import cross_entropy, logits_chunk, summed_loss, whole_logits
 from workbench.language.optimizer import make_optimizer
 from workbench.language.optimizer_names import name_optimizer_state
-from workbench.language.rows import RowLayout, TokenBatch
+from workbench.language.rows import RowLayout
 from workbench.language.state import TrainState
+from workbench.model.batch import Batch, as_batch
 from workbench.model.blueprint import Blueprint
-from workbench.model.folding import fold
 from workbench.optim.schedule import learning_rate
 from workbench.sharding.layout import Annotations
 from workbench.sharding.mesh import AnyMesh
@@ -29,19 +29,16 @@ from workbench.training.checks import check_metrics
 from workbench.training.program import seeded_key
 
 Array = jax.Array
+Rows = Batch | Array  # all of a step's microbatches, in either form that `as_batch` takes
 
 
-def cross_entropy(logits: Array, targets: Array) -> Array:
-    """Returns each token's loss. It compares, where a gather would make XLA collect a sharded vocabulary."""
-    chosen = jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(-1)
-    return jax.nn.logsumexp(logits, -1) - chosen
+class Gradients(NamedTuple):
+    """A mean loss and its gradient, with the model's buffers after the batch and what it has sown."""
 
-
-def logits_chunk(config: Config, platform: str) -> int | None:
-    """Returns how many tokens' logits a device holds at once, or None if it holds those of whole rows."""
-    chunk = chunked_loss.chunk_size(platform)
-    is_whole = config.model.factory or config.train.whole_logits or config.model.context <= chunk
-    return None if is_whole else chunk
+    loss: Array
+    grads: Any
+    buffers: Any
+    intermediates: dict[str, Any]
 
 
 class LanguageModel:
@@ -57,13 +54,15 @@ class LanguageModel:
         self.config = config
         self.mesh = mesh
         self.blueprint = blueprint = Blueprint(config.model)
-        self.rows = RowLayout(config, mesh)
+        self.rows = RowLayout(config, mesh, blueprint.depends_on_microbatches)
         self.replicated = NamedSharding(mesh, P())
-        self._chunk = logits_chunk(config, runtime.target_of(mesh).platform)
+        self._chunk = logits_chunk(config)
         train = config.train
         self._loss = load_hook("train.loss", train.loss, ("logits", "targets")) if train.loss else None
         arguments = ("params", "grads", "updates")
-        self._metrics = load_hook("train.metrics", train.metrics, arguments) if train.metrics else None
+        self._metrics = (
+            load_hook("train.metrics", train.metrics, arguments, optional="intermediates") if train.metrics else None
+        )
 
         self._annotations = Annotations(tuple(blueprint.logical.items()), config.placement.all_rules)
         self.param_shardings = self._shardings(blueprint.params)
@@ -109,16 +108,6 @@ class LanguageModel:
     def under_rules(self) -> AbstractContextManager[None]:
         return use_rules(self.mesh, self.config.placement.all_rules)
 
-    def _apply(self, params: Any, buffers: Any, tokens: Array, key: Array | None) -> tuple[Array, Any, Any]:
-        with self.under_rules():
-            return self.blueprint.apply(params, buffers, tokens, key)
-
-    def _summed_in_chunks(self, loss: chunked_loss.Loss, params: Any, buffers: Any, batch: TokenBatch) -> Array:
-        assert self._chunk
-        with self.under_rules():
-            x, head = self.blueprint.assemble(params, buffers).read(batch.inputs)
-            return chunked_loss.summed_loss(loss, x, head, fold(batch.targets), fold(batch.counts), self._chunk)
-
     def _trained_losses(self, logits: Array, targets: Array) -> Array:
         if self._loss is None:
             return cross_entropy(logits, targets)
@@ -127,52 +116,52 @@ class LanguageModel:
             raise self._loss.error(f"must return the loss of each token, of shape {targets.shape}, not {shape}.")
         return losses
 
-    def _objective(self, params: Any, buffers: Any, batch: TokenBatch, key: Array) -> tuple[Array, tuple[Array, Any]]:
-        """Returns the sum that is trained on, then the reported one, which lacks the model's own loss."""
-        if self._chunk:
-            total = self._summed_in_chunks(self._trained_losses, params, buffers, batch)
-            return total, (total, buffers)
-        logits, extra, buffers = self._apply(params, buffers, batch.inputs, key)
-        losses = self._trained_losses(logits.astype(jnp.float32), batch.targets)
-        return jnp.sum(losses + extra, where=batch.counts), (jnp.sum(losses, where=batch.counts), buffers)
+    def _objective(self, params: Any, buffers: Any, batch: Batch, key: Array) -> tuple[Array, tuple]:
+        """Returns the sum that is trained on. With it goes the reported one, which lacks the model's own loss."""
+        with self.under_rules():
+            output = self.blueprint.apply(params, buffers, batch, key)
+            reported = summed_loss(self._trained_losses, output, batch, self._chunk)
+        own_loss = jnp.sum(jnp.where(batch.scored, output.own_loss, 0), dtype=jnp.float32)
+        return reported + own_loss, (reported, output.buffers, output.intermediates)
 
-    def _differentiate(self, params: Any, buffers: Any, batch: TokenBatch, key: Array) -> tuple[Any, Array, Any]:
-        """Returns the objective's gradient, the reported sum, and the new buffers."""
+    def _differentiate(self, params: Any, buffers: Any, batch: Batch, key: Array) -> Gradients:
+        """Returns sums over one microbatch's scored tokens."""
         objective = functools.partial(self._objective, buffers=buffers, batch=batch, key=key)
-        trained, backward, others = jax.vjp(objective, params, has_aux=True)
-        reported, buffers = others
-        one = jnp.ones_like(trained)
-        if runtime.target_of(self.mesh).platform != "cpu":  # or XLA may hold the logits, to add the loss up last
-            one, reported = jax.lax.optimization_barrier((one, reported))
-        return backward(one)[0], reported, buffers
+        trained, backward, (reported, buffers, sown) = jax.vjp(objective, params, has_aux=True)
+        # Without the barrier, XLA may hold the logits through the backward pass, to add the loss up last.
+        one, reported = jax.lax.optimization_barrier((jnp.ones_like(trained), reported))
+        return Gradients(reported, backward(one)[0], buffers, sown)
 
-    def _count(self, batch: TokenBatch) -> Array:
-        return jax.lax.with_sharding_constraint(jnp.sum(batch.counts), self.replicated)
+    def _count(self, rows: Rows) -> Array:
+        """Returns the number of scored tokens in each microbatch."""
+        return jax.lax.with_sharding_constraint(jnp.sum(as_batch(rows).scored, (1, 2)), self.replicated)
 
-    def gradients(self, state: TrainState, rows: Array) -> tuple[Array, Any, Any]:
-        """Returns the mean loss over the real tokens of all microbatches, its gradient, and the new buffers."""
+    def gradients(self, state: TrainState, rows: Rows) -> Gradients:
+        """Returns means over the scored tokens of all microbatches."""
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
-        batch = TokenBatch.unpack(rows)
+        counts = self._count(rows)
 
-        def accumulate(carry: tuple, numbered: tuple[TokenBatch, Array]) -> tuple[tuple, None]:
+        def accumulate(carry: tuple, numbered: tuple[Rows, Array]) -> tuple[tuple, Any]:
             total, summed, buffers = carry
             microbatch, number = numbered
             own_key = jax.random.key_data(jax.random.fold_in(key, number))
-            grads, loss, buffers = self._differentiate(state.params, buffers, microbatch, own_key)
-            summed = jax.lax.with_sharding_constraint(optax.tree.add(summed, grads), self.param_shardings)
-            return (total + loss, summed, buffers), None
+            own = self._differentiate(state.params, buffers, as_batch(microbatch), own_key)
+            summed = jax.lax.with_sharding_constraint(optax.tree.add(summed, own.grads), self.param_shardings)
+            return (total + own.loss, summed, own.buffers), own.intermediates
 
         start = (jnp.float32(0), optax.tree.zeros_like(state.params), state.buffers)
-        (total, summed, buffers), _ = jax.lax.scan(accumulate, start, (batch, jnp.arange(len(rows))))
-        count = self._count(batch)
-        return total / count, jax.tree.map(lambda grad: grad / count, summed), buffers
+        (total, summed, buffers), sown = jax.lax.scan(accumulate, start, (rows, jnp.arange(len(counts))))
+        count = jnp.maximum(counts.sum(), 1)
+        means = jax.tree.map(lambda each: jnp.tensordot(counts / count, each, 1, precision="highest"), sown)
+        return Gradients(total / count, jax.tree.map(lambda grad: grad / count, summed), buffers, means)
 
-    def step(self, state: TrainState, rows: Array) -> tuple[TrainState, dict[str, Array]]:
-        loss, grads, buffers = self.gradients(state, rows)
+    def step(self, state: TrainState, rows: Rows) -> tuple[TrainState, dict[str, Array]]:
+        loss, grads, buffers, intermediates = self.gradients(state, rows)
         norm = optax.tree.norm(grads)
         clip = self.config.optimizer.clip
         clipped = optax.tree.scale(clip / jnp.maximum(norm, clip), grads) if clip else grads
-        updates, opt_state = self.optimizer.update(clipped, state.opt_state, state.params, value=loss)
+        extra = {"intermediates": intermediates} if intermediates else {}
+        updates, opt_state = self.optimizer.update(clipped, state.opt_state, state.params, value=loss, **extra)
         params = optax.apply_updates(state.params, updates)
         metrics = {
             "loss": loss,
@@ -182,20 +171,20 @@ class LanguageModel:
         }
         if self._metrics:
             with self._metrics.blamed():
-                metrics |= check_metrics(self._metrics(state.params, grads, updates), taken=(*metrics, "val_loss"))
+                own = self._metrics(state.params, grads, updates, intermediates=intermediates)
+                metrics |= check_metrics(own, taken=(*metrics, "val_loss"))
         return TrainState(state.step + 1, params, buffers, opt_state, state.key, state.annotations), metrics
 
-    def summed_cross_entropy(self, state: TrainState, rows: Array) -> tuple[Array, Array]:
-        """Returns the cross-entropy summed over a batch's real tokens, and their count."""
+    def summed_cross_entropy(self, state: TrainState, rows: Rows) -> tuple[Array, Array]:
+        """Returns the cross-entropy summed over a batch's scored tokens, and their count."""
 
-        def summed(microbatch: TokenBatch) -> Array:
-            if self._chunk:
-                return self._summed_in_chunks(cross_entropy, state.params, state.buffers, microbatch)
-            logits, _, _ = self._apply(state.params, state.buffers, microbatch.inputs, None)
-            return jnp.sum(cross_entropy(logits.astype(jnp.float32), microbatch.targets), where=microbatch.counts)
+        def summed(microbatch: Rows) -> Array:
+            batch = as_batch(microbatch)
+            with self.under_rules():
+                output = self.blueprint.apply(state.params, state.buffers, batch)
+                return summed_loss(cross_entropy, output, batch, self._chunk)
 
-        batch = TokenBatch.unpack(rows)
-        return jax.lax.map(summed, batch).sum(), self._count(batch)
+        return jax.lax.map(summed, rows).sum(), self._count(rows).sum()
 
     def logits(self, state: TrainState, tokens: Any) -> Array:
         """Returns the logits [B, T, V] of tokens [B, T]."""
@@ -203,4 +192,8 @@ class LanguageModel:
 
     @functools.cached_property
     def _logits(self) -> Callable[..., Array]:
-        return jax.jit(lambda p, b, tokens: self._apply(p, b, tokens, None)[0], out_shardings=self.replicated)
+        def logits(params: Any, buffers: Any, tokens: Array) -> Array:
+            with self.under_rules():
+                return whole_logits(self.blueprint.apply(params, buffers, Batch.of(tokens)))
+
+        return jax.jit(logits, out_shardings=self.replicated)

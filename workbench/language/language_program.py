@@ -1,4 +1,4 @@
-"""The language model as a task."""
+"""The language model's program on one mesh."""
 
 import functools
 import operator
@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from workbench.config.mesh_sizes import format_sizes
@@ -16,12 +15,14 @@ from workbench.data.batches import Batches
 from workbench.devices import runtime
 from workbench.errors import WorkbenchError
 from workbench.language import state as train_state
-from workbench.language.estimate.device_share import Placed, Shapes
+from workbench.language.estimate.device_share import DeviceShare, Shapes
 from workbench.language.estimate.footprint import Footprint
-from workbench.language.language_model import LanguageModel, logits_chunk
+from workbench.language.language_model import LanguageModel
+from workbench.language.losses import logits_chunk
 from workbench.language.state import TrainState
 from workbench.model.blueprint import TAKEN_FOR_A_TABLE
 from workbench.sharding.layout import TreeLayout, layout
+from workbench.sharding.mesh import with_auto_axes
 from workbench.training.memory_limits import bytes_per_device, check_fits
 from workbench.training.program import Metrics, Program
 from workbench.training.task import Task
@@ -32,26 +33,28 @@ _MODEL_KEYS = ("model.layers", "model.width", "model.mlp_width", "model.head_dim
 _BATCH_KEYS = ("train.batch_size", "train.microbatches", "model.context")
 
 
+def _no_corpus() -> Batches:
+    raise WorkbenchError("Only a run has a corpus.")
+
+
 class LanguageProgram(Program):
     """Beyond a user's task, it loads pretrained weights, validates over many batches, and predicts its memory.
 
     `corpus()` returns the run's batches. Only training and validation call it.
     """
 
-    def __init__(self, config: Config, mesh: Mesh, corpus: Callable[[], Batches]):
+    def __init__(self, config: Config, mesh: Mesh, corpus: Callable[[], Batches] | None = None):
+        mesh = with_auto_axes(mesh)
         self.model = model = LanguageModel(config, mesh)
-        self._corpus = corpus
+        self._corpus = corpus or _no_corpus
         task = Task(
-            init=lambda key: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), model.state),  # for its shapes alone
+            init=lambda key: model.first_state(),
             step=lambda state, rows, key: model.step(state, rows),  # the state holds its key, which a fork inherits
-            batch=lambda step: model.rows.place(functools.partial(corpus().train, step)),
+            batch=lambda step: model.rows.place(functools.partial(self._corpus().train, step)),
             shardings=lambda shapes: model.shardings,
         )
         super().__init__(config, mesh, task)
         self.batch = model.rows.packed
-
-    def first_state(self) -> TrainState:
-        return self.model.first_state()
 
     def init(self) -> TrainState:
         check_fits(self.mesh, self.state_needs())
@@ -89,7 +92,7 @@ class LanguageProgram(Program):
         needs = {f"a batch ({keys})": bytes_per_device(self.batch)}
         if not model.factory:  # the backward pass needs the logits and each layer's input, of two bytes or more
             tokens = self.batch.shape[1] * model.context
-            is_chunked = logits_chunk(self.config, runtime.target_of(self.mesh).platform)
+            is_chunked = logits_chunk(self.config)
             per_token = 2 * max(0 if is_chunked else model.vocabulary, model.layers * model.width)
             keys = self._named(*_BATCH_KEYS, *_MODEL_KEYS)
             needs[f"the activations of a microbatch ({keys})"] = tokens * per_token // self.mesh.size
@@ -100,8 +103,10 @@ class LanguageProgram(Program):
         super().prepare()
         self._corpus()
         sizes = dict(self.mesh.shape)
-        placed = Placed(Shapes(self.model), sizes, runtime.target_of(self.mesh).platform)
-        needed = Footprint(placed, self.config.train.microbatches, self.config.model.remat).peak_bytes()
+        share = DeviceShare(Shapes(self.model), sizes, runtime.target_of(self.mesh).platform)
+        step = Footprint(share, self.config.train.microbatches, self.config.model.remat)
+        # The formula of the activations is the built-in model's. Any other is checked once it has been compiled.
+        needed = share.state_bytes + step.memory()["gradients"] if self.config.model.factory else step.peak_bytes()
         limit = runtime.memory_per_device(list(self.mesh.devices.flat))
         if needed > PREDICTION_MARGIN * limit:
             raise WorkbenchError(

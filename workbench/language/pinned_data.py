@@ -18,7 +18,7 @@ from workbench.data.corpus import Corpus
 from workbench.data.text import cache, encoders, tokenizer_files
 from workbench.data.text.documents import Source
 from workbench.errors import WorkbenchError
-from workbench.runs.directory.run_directory import RunDirectory
+from workbench.training.kind import RunFiles
 
 _ROUNDED_VOCABULARY = 128
 
@@ -83,7 +83,7 @@ def _read(sources: Sequence[Source], folder: Path, config: Config, record: dict[
     return cache.Documents(sources, config.data.field).tokens(_tokenizer(folder, config, record))
 
 
-def _read_splits(folder: Path, config: Config, record: dict[str, Any], released: RunDirectory | None) -> _Splits:
+def _read_splits(folder: Path, config: Config, record: dict[str, Any], released: RunFiles | None) -> _Splits:
     """Reads the data that `config` names. The training split is read as that of `released` was, if that is given."""
     held_out = _validation_sources(config)
     if released:
@@ -100,7 +100,7 @@ def _batches(splits: _Splits, config: Config) -> Batches:
     return Batches(splits.train.tokens, data.validation_fraction, *sizes, config.seed, data.window_offset, held_out)
 
 
-def _copy_inputs(folder: Path, config: Config, parent: RunDirectory | None) -> None:
+def _copy_inputs(folder: Path, config: Config, parent: RunFiles | None) -> None:
     if not config.data.path and not config.data.url:  # Python's source changes with every upgrade
         if parent and (parent.path / "corpus.txt").exists():
             shutil.copyfile(parent.path / "corpus.txt", folder / "corpus.txt")
@@ -163,7 +163,7 @@ def _vocabulary(splits: _Splits, config: Config, tokenizer_size: int | None) -> 
     return rounded
 
 
-def pin_corpus(folder: Path, config: Config, parent: RunDirectory | None) -> dict[str, Any]:
+def pin_corpus(folder: Path, config: Config, parent: RunFiles | None) -> dict[str, Any]:
     """Checks the language model's corpus, and returns what the run records of it."""
     _copy_inputs(folder, config, parent)
     released = parent if parent and format1_data.is_kept(parent, config) else None
@@ -180,7 +180,7 @@ def pin_corpus(folder: Path, config: Config, parent: RunDirectory | None) -> dic
     return record | splits.fingerprints() | {"vocabulary": _vocabulary(splits, config, tokenizer_size)}
 
 
-def _reread(run: RunDirectory, config: Config) -> tuple[_Splits, list[str]]:
+def _reread(run: RunFiles, config: Config) -> tuple[_Splits, list[str]]:
     """Returns the data that `config` names, read as the run reads, and the fingerprints that are not the run's."""
     for key in ("fingerprint", "alphabet"):
         run.recorded(key)
@@ -188,7 +188,7 @@ def _reread(run: RunDirectory, config: Config) -> tuple[_Splits, list[str]]:
     return splits, [key for key, found in splits.fingerprints().items() if found != run.record.get(key)]
 
 
-def open_batches(run: RunDirectory) -> Batches:
+def open_batches(run: RunFiles) -> Batches:
     """Reads the run's corpus, and refuses one that has changed."""
     splits, changed = _reread(run, run.config)
     if changed:
@@ -201,7 +201,7 @@ def open_batches(run: RunDirectory) -> Batches:
     return _batches(splits, run.config)
 
 
-def open_tokenizer(run: RunDirectory) -> encoders.Tokenizer:
+def open_tokenizer(run: RunFiles) -> encoders.Tokenizer:
     has_files = _tokenizer_folder(run.path, run.config)
     if not (run.recorded("text") or has_files or run.recorded("vocabulary") <= encoders.Bytes.size):
         raise WorkbenchError("This run reads a token file, so it has no tokenizer. Give the prompt as a list of ids.")
@@ -210,7 +210,7 @@ def open_tokenizer(run: RunDirectory) -> encoders.Tokenizer:
     return _tokenizer(run.path, run.config, run.record | {"alphabet": run.recorded("alphabet")})
 
 
-def is_same_tokenizer(run: RunDirectory, config: Config) -> bool:
+def is_same_tokenizer(run: RunFiles, config: Config) -> bool:
     """Returns whether the file or folder that `config` names holds the tokenizer of which the run has a copy."""
     given = Path(config.data.tokenizer)
     given = given / tokenizer_files.TOKENIZER if given.is_dir() else given
@@ -220,6 +220,6 @@ def is_same_tokenizer(run: RunDirectory, config: Config) -> bool:
     return False
 
 
-def is_same_corpus(run: RunDirectory, config: Config) -> bool:
+def is_same_corpus(run: RunFiles, config: Config) -> bool:
     """Returns whether `config`, whose data lies elsewhere, names the corpus that the run was created with."""
     return not _reread(run, config)[1]

@@ -4,17 +4,29 @@ from pathlib import Path
 
 from workbench.arguments import expand_home
 from workbench.config.sections import Config
+from workbench.data.text import tokenizer_files
+from workbench.disk import copy_matching
 from workbench.errors import WorkbenchError
 from workbench.model.huggingface import finding
 from workbench.model.huggingface.config import KEYS, read_config
-from workbench.runs.directory.run_directory import RunDirectory
+from workbench.training.kind import RunFiles
+
+DESCRIPTION = (*finding.DESCRIPTION, *tokenizer_files.FILES)  # all but the weights
+
+
+def with_sizes(config: Config) -> Config:
+    """Returns the config with the sizes of `model.pretrained` filled in, if it names a model."""
+    if not config.model.pretrained:
+        return config
+    folder = finding.find(config.model.pretrained, config.model.revision, ["config.json"], enough=["config.json"])
+    return config.override(read_config(folder))
 
 
 def _inspected(config: Config, name: str) -> Config:
     from workbench.model.blueprint import Blueprint  # these import JAX, which steering a run does without
     from workbench.model.huggingface.files import WeightFiles
 
-    folder = finding.find(name, config.model.revision, finding.DESCRIPTION)
+    folder = finding.find(name, config.model.revision, DESCRIPTION)
     config = config.override(read_config(folder))
     files = WeightFiles(name, folder.name)
     if config.model.tie_embeddings and files.head_differs():  # transformers then keeps both
@@ -23,7 +35,7 @@ def _inspected(config: Config, name: str) -> Config:
     return config.override({"model.revision": files.fingerprint() if finding.is_local(name) else folder.name})
 
 
-def pin(config: Config, run: RunDirectory | None = None) -> Config:
+def pin(config: Config, run: RunFiles | None = None) -> Config:
     """Fills in the pretrained model's architecture and revision, and refuses weights that do not fit them.
 
     A config that is given to its `run` again means the model that the run was created with, wherever the Hub has
@@ -46,7 +58,7 @@ def pin(config: Config, run: RunDirectory | None = None) -> Config:
     return config.override({f"model.{key}": getattr(known, key) for key in (*KEYS, "revision")})
 
 
-def copy_description(folder: Path, config: Config, parent: RunDirectory | None) -> None:
+def copy_description(folder: Path, config: Config, parent: RunFiles | None) -> None:
     """Keeps the model's config, tokenizer, chat templates and generation settings in the run's `folder`."""
     model = config.model
     if not model.pretrained:
@@ -54,7 +66,7 @@ def copy_description(folder: Path, config: Config, parent: RunDirectory | None) 
     if parent:
         source = parent.path / "pretrained"
     else:  # `pin` has downloaded them
-        source = finding.find(model.pretrained, model.revision, finding.DESCRIPTION, enough=["config.json"])
+        source = finding.find(model.pretrained, model.revision, DESCRIPTION, enough=["config.json"])
     if not (source / "tokenizer.json").exists():
         raise WorkbenchError(f"{source} has no tokenizer.json. Save the tokenizer there with transformers.")
-    finding.copy_description(source, folder / "pretrained")
+    copy_matching(source, folder / "pretrained", DESCRIPTION)

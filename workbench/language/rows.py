@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,35 +10,18 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from workbench.config.sections import Config
-from workbench.devices import runtime
 from workbench.errors import WorkbenchError
 from workbench.sharding.mesh import AnyMesh
 from workbench.sharding.rules import resolve
 from workbench.sharding.specs import axes_of, axes_size
 
 
-class TokenBatch(NamedTuple):
-    """Arrays of `[..., rows, context]`. Where `counts` is false there is no token, and the others hold 0."""
+def count_microbatches(wanted: int, batch_size: int, ways: int, keeps_count: bool) -> int:
+    """Returns the `wanted` count, or fewer if a batch that is split `ways` ways would leave some all padding.
 
-    inputs: jax.Array
-    targets: jax.Array
-    counts: jax.Array
-
-    @classmethod
-    def unpack(cls, rows: jax.Array) -> "TokenBatch":
-        """Reads rows as they travel to the devices: `context + 1` tokens each, with -1 for none."""
-        tokens = jnp.maximum(rows, 0)
-        return cls(tokens[..., :-1], tokens[..., 1:], rows[..., 1:] >= 0)
-
-
-def count_microbatches(config: Config, ways: int, platform: str) -> int:
-    """Returns `train.microbatches`, or fewer if a batch that is split `ways` ways would leave some all padding.
-
-    A `model.factory` keeps the count, on which its random streams depend. So does a CPU, as in released runs.
+    A model whose results depend on the count `keeps_count`.
     """
-    if platform == "cpu" or config.model.factory:
-        return config.train.microbatches
-    return min(config.train.microbatches, -(-config.train.batch_size // ways))
+    return wanted if keeps_count else min(wanted, -(-batch_size // ways))
 
 
 def check_row_splits(config: Config, sizes: dict[str, int]) -> None:
@@ -60,7 +42,7 @@ class RowLayout:
       packed: The shape and sharding of a batch, which is int32 `[microbatches, rows, context + 1]`.
     """
 
-    def __init__(self, config: Config, mesh: AnyMesh):
+    def __init__(self, config: Config, mesh: AnyMesh, keeps_count: bool):
         batch_size = config.train.batch_size
         sizes = dict(mesh.shape)
         if config.train.microbatches > batch_size:
@@ -71,7 +53,7 @@ class RowLayout:
         axes = axes_of(spec[0])
         ways = axes_size(sizes, axes)
         check_row_splits(config, sizes)
-        microbatches = count_microbatches(config, ways, runtime.target_of(mesh).platform)
+        microbatches = count_microbatches(config.train.microbatches, batch_size, ways, keeps_count)
         real_rows = -(-batch_size // microbatches)
         padded_rows = -(-real_rows // ways) * ways
         self._batch_size = batch_size

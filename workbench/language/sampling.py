@@ -1,14 +1,22 @@
 """Text from a language model."""
 
+import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from workbench.devices import runtime
+from workbench.errors import WorkbenchError
+from workbench.language import pinned_data
 from workbench.language.language_model import LanguageModel
+from workbench.language.language_program import LanguageProgram
 from workbench.language.state import TrainState
 from workbench.model import decoding
+from workbench.sharding.mesh import make_mesh
+from workbench.training.kind import RunFiles, Snapshot
 
 NextLogits = Callable[[list[int]], Any]
 
@@ -79,3 +87,25 @@ def sample(
     reading = rereading if model.config.model.factory else caching
     length = min(model.config.model.context, len(prompt) + count)
     return draw(reading(model, state, length), prompt, count, temperature, seed, known)
+
+
+def _checked_ids(prompt: Any, known: int) -> list[int]:
+    with contextlib.suppress(TypeError):
+        ids = [operator.index(token) for token in prompt]
+        if ids and 0 <= min(ids) <= max(ids) < known:
+            return ids
+    raise WorkbenchError(f"Give a prompt of one or more of the run's {known} tokens, as text or as a list of ids.")
+
+
+def continue_prompt(run: RunFiles, snapshot: Snapshot, prompt: Any, count: int, temperature: float, seed: int) -> Any:
+    """Returns text or ids, like the prompt, from one of a run's checkpoints."""
+    tokenizer = pinned_data.open_tokenizer(run) if isinstance(prompt, str) else None
+    vocabulary = run.config.model.vocabulary
+    known = min(vocabulary, tokenizer.size) if tokenizer else vocabulary
+    tokens = _checked_ids(tokenizer.encode(prompt) if tokenizer else prompt, known)
+    mesh = snapshot.last_mesh()
+    if runtime.target_of(mesh).platform == "cpu":  # virtual devices share one memory, so sharding would only be slower
+        mesh = make_mesh("data=1")
+    program = LanguageProgram(run.config, mesh)
+    tokens = sample(program.model, snapshot.load(program), tokens, count, temperature, seed, known)
+    return tokenizer.decode(tokens) if tokenizer else tokens

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from workbench.checkpoints.trees import Keys, fetch, keys_of, nest
 from workbench.sharding.layout import Annotations
-from workbench.training.stored import Keys, fetch, keys_of, nest
 
 
 @jax.tree_util.register_dataclass

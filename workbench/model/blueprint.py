@@ -1,7 +1,7 @@
 """Any NNX language model, split into its arrays and a pure function of them."""
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,10 @@ from flax import nnx
 from workbench.config.hooks import load_hook
 from workbench.config.model import ModelConfig
 from workbench.errors import WorkbenchError
-from workbench.model.decoder import Llama
-from workbench.sharding.rules import leaf_name
+from workbench.model.attention.forms import use_form
+from workbench.model.batch import Batch
+from workbench.model.decoder import Decoder
+from workbench.sharding.rules import constrain, leaf_name
 
 STACK_NAMES = ("layers", "expert")  # logical axes that stack matrices, where a parameter declares no matrix axes
 TAKEN_FOR_A_TABLE = "it has no logical names, and a side as long as the vocabulary. Give it matrix_axes for Muon"
@@ -29,6 +31,24 @@ def _matrix_axes(variable: Any, names: tuple, shape: tuple[int, ...], vocabulary
     return TAKEN_FOR_A_TABLE if not names and vocabulary in shape else dims
 
 
+class Output(NamedTuple):
+    """What a model makes of a batch.
+
+    Attributes:
+      values: The features [B, T, D] of a model that has a `head`, and otherwise the logits [B, T, V].
+      head: Its output matrix [V, D], or None.
+      own_loss: A loss for each token, which is trained on and not reported.
+      buffers: Its variables other than parameters, after the call.
+      intermediates: What it has sown, as a nested dict.
+    """
+
+    values: jax.Array
+    head: jax.Array | None
+    own_loss: Any
+    buffers: Any
+    intermediates: dict[str, Any]
+
+
 class Blueprint:
     """What a model is, apart from its weights and from where they live. Building one allocates nothing.
 
@@ -38,12 +58,13 @@ class Blueprint:
       logical: The logical axis names of each array, by its path.
       matrix_axes: Like `params`, each leaf's (reduction, output) axes, or None for AdamW. By path.
       adam_reasons: Why each leaf that has None has it.
+      has_features: Whether it offers `features` and `output_matrix`, and not only whole logits.
     """
 
     def __init__(self, config: ModelConfig):
         self.config = config
         hook = load_hook("model.factory", config.factory, ("config", "rngs")) if config.factory else None
-        self._factory = hook.function if hook else Llama
+        self._factory = hook.function if hook else Decoder
         self._blamed = hook.blamed if hook else contextlib.nullcontext
         self._graph, *self._states = jax.eval_shape(self._build, jax.ShapeDtypeStruct((2,), jnp.uint32))
         params, _, buffers = self._states
@@ -68,6 +89,10 @@ class Blueprint:
             model = self._factory(self.config, nnx.Rngs(jax.random.wrap_key_data(key)))
             if not isinstance(model, nnx.Module):
                 raise WorkbenchError(f"It must return an nnx.Module, but it returned {type(model).__name__}.")
+        self.has_features = all(callable(getattr(model, name, None)) for name in ("features", "output_matrix"))
+        if not self.has_features and not callable(model):
+            with self._blamed():
+                raise WorkbenchError("Its module needs both features(batch) and output_matrix(), or else __call__.")
         return nnx.split(model, nnx.Param, nnx.RngState, ...)
 
     def init(self, key: jax.Array) -> tuple[Any, Any]:
@@ -93,19 +118,49 @@ class Blueprint:
         model.eval() if key is None else model.train()
         return model
 
-    def apply(self, params: Any, buffers: Any, tokens: jax.Array, key: jax.Array | None = None) -> tuple[Any, Any, Any]:
-        """Returns logits, the model's own loss per token, and the buffers after the call."""
-        model = self.assemble(params, buffers, key)
-        with self._blamed():
-            logits, extra = self._checked(model(tokens), tokens.shape)
-        return logits, extra, nnx.to_pure_dict(nnx.state(model, nnx.Param, nnx.RngState, ...)[2])
+    @property
+    def depends_on_microbatches(self) -> bool:
+        """Whether the result may depend on how many calls a batch takes, through random streams or state."""
+        return not self.has_features or bool(jax.tree.leaves(self._states[1:]))
 
-    def _checked(self, output: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
-        logits, extra = output if isinstance(output, tuple) else (output, 0.0)
-        expected = (*shape, self.config.vocabulary)
-        if logits.shape != expected or jnp.shape(extra) not in ((), shape):
+    def apply(self, params: Any, buffers: Any, batch: Batch, key: jax.Array | None = None) -> Output:
+        """Calls the model. `key` is as for `assemble`."""
+        model = self.assemble(params, buffers, key)
+        with self._blamed(), use_form(self.config.attention):
+            if self.has_features:
+                head = self._checked_head(model.output_matrix())
+                split = jax.tree.map(lambda x: constrain(x, "batch", "context"), batch)
+                result, captured = nnx.capture(model.features, nnx.Intermediate)(split)
+                values, own_loss = _checked(result, batch, "features", head.shape[1])
+            else:
+                head, captured = None, nnx.State({})
+                values, own_loss = _checked(model(batch.tokens), batch, "logits", self.config.vocabulary)
+        declared = {path for path, _ in nnx.to_flat_state(self._states[2])}
+
+        def is_only_sown(path: tuple, variable: Any) -> bool:
+            return isinstance(variable, nnx.Intermediate) and path not in declared
+
+        *_, new_buffers = nnx.state(model, nnx.Param, nnx.RngState, is_only_sown, ...)
+        sown = nnx.merge_state(nnx.state(model, nnx.Intermediate), captured)
+        return Output(values, head, own_loss, nnx.to_pure_dict(new_buffers), nnx.to_pure_dict(sown))
+
+    def _checked_head(self, head: Any) -> jax.Array:
+        head = head[...] if isinstance(head, nnx.Variable) else head
+        shape = getattr(head, "shape", None)
+        if shape is None or len(shape) != 2 or shape[0] != self.config.vocabulary:
             raise WorkbenchError(
-                f"The model must return logits of shape {expected}, alone or with a loss of shape {shape}. "
-                f"It returned {jax.tree.map(jnp.shape, output)}."
+                f"output_matrix() must return [vocabulary, width], with a vocabulary of {self.config.vocabulary}. "
+                f"It returned {shape or type(head).__name__}."
             )
-        return logits, extra
+        return head
+
+
+def _checked(result: Any, batch: Batch, name: str, width: int) -> tuple[jax.Array, Any]:
+    values, own_loss = result if isinstance(result, tuple) else (result, 0.0)
+    shape = batch.tokens.shape
+    if getattr(values, "shape", None) != (*shape, width) or jnp.shape(own_loss) not in ((), shape):
+        raise WorkbenchError(
+            f"The model must return {name} of shape {(*shape, width)}, alone or with a loss of shape {shape}. "
+            f"It returned {jax.tree.map(jnp.shape, result)}."
+        )
+    return values, own_loss

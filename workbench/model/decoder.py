@@ -11,11 +11,12 @@ from flax import nnx
 
 from workbench.config.model import ModelConfig
 from workbench.model.attention.blockwise import RESIDUALS
-from workbench.model.attention.forms import attend
+from workbench.model.attention.forms import attention
+from workbench.model.batch import Batch
 from workbench.model.folding import TOKENS, fold, unfold
 from workbench.model.rope import rotate, rotations
-from workbench.model.vocabulary import embed, to_logits
-from workbench.model.weights import gather, on_accelerator, project
+from workbench.model.vocabulary import embed
+from workbench.model.weights import project
 from workbench.sharding.rules import constrain
 
 Array = jax.Array
@@ -41,8 +42,14 @@ def rms_norm(x: Array, scale: Array, eps: float) -> Array:
     return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps) * scale).astype(x.dtype)
 
 
-def attend_in_row(config: ModelConfig, query: Array, key: Array, value: Array, w: Weights) -> tuple[Array, None]:
-    return attend(query, key, value, config.attention, config.sliding_window, w.get("is_windowed", True)), None
+def attend_in_row(
+    config: ModelConfig, documents: Array | None, query: Array, key: Array, value: Array, w: Weights
+) -> tuple[Array, None]:
+    windowed = functools.partial(attention, documents=documents, window=config.sliding_window)
+    if "is_windowed" not in w:
+        return windowed(query, key, value), None
+    unlimited = functools.partial(attention, documents=documents)
+    return jax.lax.cond(w["is_windowed"], windowed, unlimited, query, key, value), None
 
 
 def by_layer(config: ModelConfig, weights: Weights) -> dict[str, Any]:
@@ -59,19 +66,19 @@ def block(config: ModelConfig, mix: Mix, cos: Array, sin: Array, x: Array, w: We
         bias = w.get(f"{name}_bias")
         return product if bias is None else product + bias.reshape(-1).astype(product.dtype)
 
-    def heads_first(h: Array, name: str, heads: str) -> Array:
+    def by_heads(h: Array, name: str, heads: str) -> Array:
         flat = linear(h, name, ("embed", heads, "head_dim"))
-        rows = unfold(flat.reshape(len(flat), -1, config.head_width), len(cos), heads)
-        split = constrain(rows.swapaxes(1, 2), "batch", heads, "context", None)  # [B, H, T, K]
+        rows = unfold(flat.reshape(len(flat), -1, config.head_width), cos.shape[1], heads)
+        split = constrain(rows, "batch", "context", heads, None)  # [B, T, H, K]
         scale = w.get(f"{name}_norm")
         return split if scale is None else rms_norm(split, scale, config.norm_eps)
 
     h = rms_norm(x, w["attention_norm"], config.norm_eps)
-    query = rotate(heads_first(h, "query", "heads"), cos, sin)
-    key = rotate(heads_first(h, "key", "kv_heads"), cos, sin)
-    value = heads_first(h, "value", "kv_heads")
+    query = rotate(by_heads(h, "query", "heads"), cos, sin)
+    key = rotate(by_heads(h, "key", "kv_heads"), cos, sin)
+    value = by_heads(h, "value", "kv_heads")
     mixed, kept = mix(query, key, value, w)
-    mixed = fold(mixed.swapaxes(1, 2), "heads").reshape(len(x), -1)  # [B·T, H·K]
+    mixed = fold(mixed, "heads").reshape(len(x), -1)  # [B·T, H·K]
     x = constrain(x + linear(mixed, "out", ("heads", "head_dim", "embed")), TOKENS, None)
 
     h = rms_norm(x, w["mlp_norm"], config.norm_eps)
@@ -119,10 +126,11 @@ class Layers(nnx.Module):
             self.down_bias = _param(jnp.zeros((L, D)), ("layers", "norm"))
 
 
-class Llama(nnx.Module):
+class Decoder(nnx.Module):
     """RMSNorm, RoPE, grouped-query attention and SwiGLU. Parameters are float32; compute is `config.dtype`.
 
-    With biases, normed queries and keys, or a sliding window, it is also Qwen2, Qwen3 and Mistral.
+    That is Llama. With biases, normed queries and keys, or a sliding window, it is also Qwen2, Qwen3 and Mistral.
+    A run uses it as it does a `model.factory`'s module, through `features` and `output_matrix`.
     """
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
@@ -135,28 +143,20 @@ class Llama(nnx.Module):
         if not config.tie_embeddings:
             self.head = _param(_normal(rngs, shape, scale), ("vocab", "embed"))
 
-    def __call__(self, tokens: Array) -> Array:
-        """Returns float32 logits [B, T, V] for tokens [B, T]."""
-        return unfold(to_logits(*self.read(tokens)), tokens.shape[1], "vocab")
-
-    def read(self, tokens: Array) -> tuple[Array, Array]:
-        """Returns the last vectors of the folded tokens, [B·T, D], and the gathered head that makes logits of them."""
+    def features(self, batch: Batch) -> Array:
+        """Returns the last layer's vectors [B, T, D]."""
         config = self.config
-        table = (self.embedding if config.tie_embeddings else self.head)[...]
-        gather_head = functools.partial(gather, dtype=config.dtype, names=("vocab", "embed"), tokens=tokens.size)
-        head = None if on_accelerator() else gather_head(table)
-        if config.tie_embeddings and head is not None:
-            x = constrain(head[fold(tokens)], TOKENS, None)
-        else:
-            x = embed(self.embedding[...], fold(tokens), config.dtype)
-        mix = functools.partial(attend_in_row, config)
-        layer = functools.partial(block, config, mix, *rotations(config, tokens.shape[1]))
+        length = batch.tokens.shape[1]
+        positions = batch.positions if batch.is_packed else jnp.arange(length)[None]
+        mix = functools.partial(attend_in_row, config, batch.documents if batch.is_packed else None)
+        layer = functools.partial(block, config, mix, *rotations(config, positions, length))
         policy = None if config.remat else _SAVE_PRODUCTS
         step = jax.checkpoint(layer, policy=policy, prevent_cse=config.unroll and config.remat)
         weights = nnx.to_pure_dict(nnx.state(self.layers))
+        x = embed(self.embedding[...], fold(batch.tokens), config.dtype)
         x, _ = jax.lax.scan(step, x, by_layer(config, weights), unroll=config.unroll)
-        x = rms_norm(x, self.final_norm[...], config.norm_eps)
-        if head is None:  # the barrier keeps the whole head, and its gradient, from being held while the layers run
-            x, table = jax.lax.optimization_barrier((x, table))
-            head = gather_head(table)
-        return x, head
+        return unfold(rms_norm(x, self.final_norm[...], config.norm_eps), length, None)
+
+    def output_matrix(self) -> Array:
+        """Returns the table [V, D] whose products with the features are the logits."""
+        return (self.embedding if self.config.tie_embeddings else self.head)[...]

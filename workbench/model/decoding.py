@@ -25,13 +25,18 @@ def _next_logits(config: ModelConfig, params: Any, x: Array) -> Array:
     return logits_product(decoder.rms_norm(x, params["final_norm"], config.norm_eps), head)[0]
 
 
+def _rotations(config: ModelConfig, positions: Array) -> tuple[Array, Array]:
+    """Some tables depend on the row's length. This is the one that the model trained with, however much is sampled."""
+    return rotations(config, positions[None], config.context)
+
+
 def read_prompt(config: ModelConfig, params: Any, tokens: Array, last: Array) -> tuple[Array, Cache]:
     """Returns the logits [V] after position `last` of `tokens` [T], and a cache that is right up to there."""
 
     def attend_and_keep(query: Array, key: Array, value: Array, w: dict[str, Array]) -> tuple[Array, Cache]:
-        return decoder.attend_in_row(config, query, key, value, w)[0], (key, value)
+        return decoder.attend_in_row(config, None, query, key, value, w)[0], (key.swapaxes(1, 2), value.swapaxes(1, 2))
 
-    block = functools.partial(decoder.block, config, attend_and_keep, *rotations(config, len(tokens)))
+    block = functools.partial(decoder.block, config, attend_and_keep, *_rotations(config, jnp.arange(len(tokens))))
     x = embed(params["embedding"], tokens, config.dtype)
     x, cache = lax.scan(block, x, decoder.by_layer(config, params["layers"]))
     return _next_logits(config, params, lax.dynamic_slice_in_dim(x, last, 1)), cache
@@ -40,8 +45,8 @@ def read_prompt(config: ModelConfig, params: Any, tokens: Array, last: Array) ->
 def _attend_to_cache(
     config: ModelConfig, position: Array, query: Array, key: Array, value: Array, w: dict[str, Array]
 ) -> tuple[Array, Cache]:
-    keys = lax.dynamic_update_slice_in_dim(w["cached_keys"], key, position, axis=2)
-    values = lax.dynamic_update_slice_in_dim(w["cached_values"], value, position, axis=2)
+    keys = lax.dynamic_update_slice_in_dim(w["cached_keys"], key.swapaxes(1, 2), position, axis=2)
+    values = lax.dynamic_update_slice_in_dim(w["cached_values"], value.swapaxes(1, 2), position, axis=2)
     grouped = query.reshape(1, config.key_heads, -1, config.head_width)  # [1, G, H/G, K]
     scores = jnp.matmul(grouped, keys.mT, preferred_element_type=jnp.float32) / math.sqrt(config.head_width)
     distance = position - jnp.arange(keys.shape[2])
@@ -55,7 +60,7 @@ def _attend_to_cache(
 def read_token(config: ModelConfig, params: Any, token: Array, position: Array, cache: Cache) -> tuple[Array, Cache]:
     """Returns the logits [V] after `token` at `position`, and the cache with that token in it."""
     keys, values = cache
-    cos, sin = (lax.dynamic_slice_in_dim(table, position, 1) for table in rotations(config, keys.shape[3]))
+    cos, sin = _rotations(config, position[None])
     block = functools.partial(decoder.block, config, functools.partial(_attend_to_cache, config, position), cos, sin)
     layers = decoder.by_layer(config, params["layers"]) | {"cached_keys": keys, "cached_values": values}
     x, cache = lax.scan(block, embed(params["embedding"], token[None], config.dtype), layers)

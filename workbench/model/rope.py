@@ -49,9 +49,9 @@ def _frequencies(config: ModelConfig, length: int) -> np.ndarray:
     return plain * (kept + (1 - kept) / scaling.factor)
 
 
-def rotations(config: ModelConfig, length: int) -> tuple[Array, Array]:
-    """Returns the cosines and sines [T, K/2] by which queries and keys are turned."""
-    angles = jnp.arange(length, dtype=jnp.float32)[:, None] * _frequencies(config, length).astype(np.float32)
+def rotations(config: ModelConfig, positions: Array, length: int) -> tuple[Array, Array]:
+    """Returns the cosines and sines [B, T, 1, K/2] that turn the heads at `positions` [B, T] of rows of `length`."""
+    angles = positions[..., None, None].astype(jnp.float32) * _frequencies(config, length).astype(np.float32)
     gain = config.rope_scaling.gain if config.rope_scaling else 1
     if gain == 1:
         return jnp.cos(angles), jnp.sin(angles)

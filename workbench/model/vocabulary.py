@@ -1,6 +1,6 @@
 """The two ends of a language model: tokens to vectors, and vectors to logits. Their tables are its largest arrays.
 
-Shapes are noted as N tokens, D width, V vocabulary. On CPU both keep the plain form, which released runs computed.
+Shapes are noted as N tokens, D width, V vocabulary.
 """
 
 import functools
@@ -11,7 +11,6 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from workbench.model.folding import TOKENS
-from workbench.model.weights import on_accelerator
 from workbench.sharding.rules import active_mesh, active_spec, constrain
 from workbench.sharding.specs import Axes, axes_by_dimension, axes_size
 
@@ -26,7 +25,7 @@ def lookup_moves_less(tokens_per_device: int, rows_per_device: int, width_axes: 
 def embed(table: Array, tokens: Array, dtype: str) -> Array:
     """Returns the rows [N, D] of a sharded table [V, D] for tokens [N]."""
     mesh = active_mesh()
-    if mesh is not None and on_accelerator():
+    if mesh is not None:
         sizes = dict(mesh.shape)
         table_spec = active_spec(table.shape, "vocab", "embed")
         vocab_axes, width_axes = (
@@ -57,8 +56,7 @@ def _look_up_in_place(block: Array, tokens: Array, dtype: str, vocab_axes: Axes,
 
 def to_logits(x: Array, head: Array) -> Array:
     """Returns float32 logits [N, V] for vectors [N, D], and a table of the same dtype from `weights.gather`."""
-    product = _product_with_narrow_gradients if on_accelerator() else logits_product
-    logits = product(x.reshape(*head.shape[:-2], -1, x.shape[-1]), head)
+    logits = _product_with_narrow_gradients(x.reshape(*head.shape[:-2], -1, x.shape[-1]), head)
     return constrain(logits.reshape(len(x), -1), TOKENS, "vocab")
 
 

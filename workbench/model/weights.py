@@ -1,25 +1,16 @@
-"""Multiplying by a sharded weight, in the form from which XLA makes the fewest bytes travel.
-
-On CPU the plain form stays, since released runs computed it.
-"""
+"""Multiplying by a sharded weight, in the form from which XLA makes the fewest bytes travel."""
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from workbench.devices import runtime
+from workbench.audits.source_lines import helper
 from workbench.model.folding import TOKENS
-from workbench.sharding.rules import active_mesh, active_spec, constrain
+from workbench.sharding.rules import active_mesh, active_spec
 from workbench.sharding.specs import Axes, axes_of, axes_size
 
 Array = jax.Array
-
-
-def on_accelerator() -> bool:
-    """Returns whether the model is being traced for a run on GPUs or TPUs."""
-    mesh = active_mesh()
-    return mesh is not None and runtime.target_of(mesh).platform != "cpu"
 
 
 def _replica_axes(stored: P, sizes: dict[str, int]) -> Axes:
@@ -29,17 +20,18 @@ def _replica_axes(stored: P, sizes: dict[str, int]) -> Axes:
     return tuple(copied) if copied != batch_axes and copied == batch_axes[: len(copied)] else ()
 
 
+@helper
 def gather(weight: Array, dtype: str, names: tuple[str, ...], tokens: int) -> Array:
     """Returns a weight whole along `embed`. This makes FSDP move weights, and never activations.
 
-    On a data × fsdp mesh of accelerators the result has a leading dimension, with a copy for each replica. Its gradient
+    On a data × fsdp mesh the result has a leading dimension, with a copy for each replica. Its gradient
     is then reduce-scattered within a replica, and only shards cross between them. XLA would all-reduce all of it.
     """
     whole = [None if name in ("embed", "head_dim") else name for name in names]
     mesh = active_mesh()
     narrow = weight.astype(dtype)
-    if mesh is None or not on_accelerator():
-        return constrain(narrow, *whole)
+    if mesh is None:
+        return narrow
     stored = active_spec(weight.shape, *names)
     sizes = dict(mesh.shape)
     replica_axes = _replica_axes(stored, sizes)
@@ -52,6 +44,7 @@ def gather(weight: Array, dtype: str, names: tuple[str, ...], tokens: int) -> Ar
     )
 
 
+@helper
 def project(x: Array, weight: Array, names: tuple[str, ...]) -> Array:
     """Returns x [N, I] times a weight with these logical `names`, whose leading dimensions make up I."""
     tokens, inputs = x.shape

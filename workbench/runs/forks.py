@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from workbench.config.sections import Config
+from workbench.config.settings import ShapesState
 from workbench.errors import WorkbenchError
-from workbench.language.build import build_program
 from workbench.optim.schedule import learning_rate
 from workbench.runs import inputs
 from workbench.runs.directory.recovery import read_snapshot
@@ -22,15 +22,15 @@ from workbench.runs.directory.run_directory import RunDirectory, Status
 from workbench.runs.local_mesh import local_mesh
 from workbench.runs.placement import resolve_placement, whole_number
 
-_SHAPE_THE_STATE = ("model.", "optimizer.name", "optimizer.factory", "train.task", "data.tokenizer")
-_FORKABLE_MODEL_KEYS = ("model.context", "model.dtype", "model.attention")
 _SCHEDULE_KEYS = {"learning_rate", "schedule", "warmup_steps", "final_fraction", "decay_fraction"}
+# The hooks that may set a learning rate of their own, and what tells each of a cooldown.
+_SCHEDULERS = {"train.task": "config.optimizer.cooldown", "optimizer.factory": "its argument `schedule`"}
 _NOTICEABLE_JUMP = 0.01  # of the rate
 
 
 def _check_state_fits(parent: RunDirectory, child: Config) -> None:
     changes = inputs.changes_of_substance(parent, child)
-    if changed := [key for key in changes if key.startswith(_SHAPE_THE_STATE) and key not in _FORKABLE_MODEL_KEYS]:
+    if changed := [key for key in changes if key in Config.keys_marked(ShapesState)]:
         raise WorkbenchError(
             f"A fork keeps the saved state, so it cannot change {', '.join(changed)}. Create a new run."
         )
@@ -62,17 +62,18 @@ def _with_schedule(parent: Config, child: Config, step: int, cooldown: int | Non
     return child
 
 
-def _check_cools_down(child: RunDirectory, last: Status) -> None:
+def _check_cools_down(child: RunDirectory, last: Status, key: str) -> None:
     """Refuses a cooldown that the user's own task or optimizer takes no notice of."""
     cooled = child.config
     mesh = local_mesh(cooled, resolve_placement(cooled, last, None, None))
     with jax.set_mesh(None):
-        programs = [build_program(config, mesh) for config in (cooled, cooled.override({"optimizer.cooldown": None}))]
+        programs = [
+            child.kind.build(config, mesh) for config in (cooled, cooled.override({"optimizer.cooldown": None}))
+        ]
         if programs[0].updates_as(programs[1]):
-            key = "train.task" if cooled.train.task else "optimizer.factory"
             raise WorkbenchError(
                 f"{key} has a schedule of its own, so cooldown would not change its learning rate. Have it follow "
-                f"{'config.optimizer.cooldown' if cooled.train.task else 'its argument `schedule`'}, or fork with "
+                f"{_SCHEDULERS[key]}, or fork with "
                 "overrides of the settings that it reads."
             )
 
@@ -98,12 +99,9 @@ def fork(
         scheduled = _with_schedule(run.config, _with_next_windows(run.config, config, done), done, cooldown)
         inputs.write_inputs(folder, scheduled, run, done)
         child = RunDirectory(folder)
-        if not config.model.pretrained and child.record.get("alphabet") != run.record.get("alphabet"):
-            raise WorkbenchError(
-                "The new corpus has other characters than the run's, so the saved tokens do not fit it."
-            )
-        if cooldown and (config.train.task or config.optimizer.factory):
-            _check_cools_down(child, run.status())
+        run.kind.check_fork(run, child)
+        if cooldown and (scheduler := next((key for key in _SCHEDULERS if key in config.hooks()), None)):
+            _check_cools_down(child, run.status(), scheduler)
         if chosen is not None:
             run.store.copy_to(child.store, chosen)
             child.metrics.rewrite([row for row in run.metrics.read() if row["step"] <= chosen])

@@ -7,6 +7,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from workbench.compat import private_jax
 from workbench.config.mesh_sizes import device_count, fill_sizes, format_sizes, parse_sizes
 from workbench.config.sections import Config
 from workbench.devices.gpus import first_platform, visible_gpus
@@ -59,9 +60,7 @@ def check_timeout(timeout: Any) -> None:
 
 def default_devices() -> int:
     """Returns how many devices workers on this machine have between them, unless they are told."""
-    from jax._src.hardware_utils import num_available_tpu_chips_and_device_id
-
-    tpu_chips = num_available_tpu_chips_and_device_id()[0] if first_platform() in ("", "tpu") else 0
+    tpu_chips = private_jax.count_tpu_chips() if first_platform() in ("", "tpu") else 0
     return len(visible_gpus()) or tpu_chips or DEFAULT_VIRTUAL_DEVICES
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.config.sections import Config, ConfigSource, load_config
+from workbench.disk import read_json
 from workbench.errors import WorkbenchError
 from workbench.runs import inputs
 from workbench.runs.control import steering
 from workbench.runs.control.commands import Command, Name
-from workbench.runs.directory.run_directory import RunDirectory, Status, read_json
+from workbench.runs.directory.run_directory import RunDirectory, Status
 from workbench.runs.goodput import Goodput, measure_goodput
 from workbench.runs.mirror import mirroring
 from workbench.runs.placement import check_timeout, resolve_placement, whole_number
@@ -108,7 +109,7 @@ class Run:
         import pandas as pd
 
         table = pd.DataFrame(self.files.metrics.read())
-        usual = [name for name in METRICS if name in table or name == "val_loss" or not self.config.train.task]
+        usual = [name for name in METRICS if name in table or name in self.files.kind.columns]
         own = [name for name in table if name not in (*METRICS, "eval_seconds")]
         return table.reindex(columns=usual + own if len(table) else METRICS).astype({"val_loss": float})
 
@@ -134,9 +135,7 @@ class Run:
 
     def plan(self) -> "MuonPlan":
         """Returns where Muon works on each matrix of the last mesh, and why the other parameters go to Adam."""
-        from workbench.language.build import muon_plan
-
-        return muon_plan(self.config, self.status.mesh or "data=1")
+        return self.files.kind.plan(self.config, self.status.mesh or "data=1")
 
     def train(self, until: int | None = None, devices: Any = None, mesh: Any = None, progress: bool = True) -> Status:
         """Trains in this process. An interrupt checkpoints before it is raised.
@@ -275,7 +274,7 @@ class Run:
         seed: int = 0,
         step: int | None = None,
     ) -> Any:
-        """Continues a prompt with a checkpoint of a language model.
+        """Continues a prompt with a checkpoint of a language model, or calls a task's own `sample`.
 
         Args:
           prompt: Text, or token ids.
@@ -292,7 +291,7 @@ class Run:
         return snapshots.sample(self.files, prompt, tokens, temperature, seed, step)
 
     def export(self, directory: PathLike, step: int | None = None) -> Path:
-        """Writes a checkpoint as safetensors that `transformers` loads.
+        """Writes a checkpoint as safetensors that `transformers` loads, or with a task's own `export`.
 
         Args:
           directory: A new or empty folder.
@@ -301,9 +300,9 @@ class Run:
         Returns:
           That folder.
         """
-        from workbench.language import exports
+        from workbench.runs import snapshots
 
-        return exports.export(self.files, directory, step)
+        return snapshots.export(self.files, directory, step)
 
     def fork(
         self,

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from workbench.arguments import check_shape, is_array, wrong_type
+from workbench.audits.source_lines import helper
 from workbench.config.mesh_sizes import Sizes
 from workbench.errors import WorkbenchError, suggest
 from workbench.sharding.mesh import AnyMesh, as_mesh
@@ -156,6 +157,7 @@ def active_spec(shape: Sequence[int] | None, *names: str | Axes | None) -> P:
     return resolve(names, active[1], dict(active[0].shape), shape)[0] if active else P()
 
 
+@helper
 def constrain(x: jax.Array, *names: str | Axes | None) -> jax.Array:
     """Shards an activation by logical names, with the run's mesh and rules. Outside a run, returns `x`.
 

@@ -13,22 +13,19 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from workbench.config.hooks import Hook
+from workbench.checkpoints.trees import fetch, keys_of, nest
+from workbench.config.hooks import Hook, load_hook
 from workbench.config.sections import Config
 from workbench.errors import WorkbenchError
 from workbench.sharding.layout import ArrayLayout, TreeLayout, array_layout
+from workbench.sharding.mesh import with_auto_axes
 from workbench.sharding.rules import leaf_name, use_rules
 from workbench.training.checks import check_metrics, check_same_shapes
 from workbench.training.memory_limits import bytes_per_device, check_fits, compiled_bytes
-from workbench.training.stored import fetch, keys_of, nest
 from workbench.training.task import Task
 
 Metrics = dict[str, Any]
 Watch = Callable[[int], contextlib.AbstractContextManager[None]]  # limits the time that a step's batch takes
-
-
-def unwatched(step: int) -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext()
 
 
 @jax.tree_util.register_static
@@ -65,7 +62,7 @@ class Program:
       step: The jitted `step(state, batch, done)`, which uses up `state`. `done` counts the steps before it.
     """
 
-    def __init__(self, config: Config, mesh: Mesh, task: Task, hook: Hook | None = None, watch: Watch = unwatched):
+    def __init__(self, config: Config, mesh: Mesh, task: Task, hook: Hook | None = None, watch: Watch | None = None):
         """`mesh` has Auto axes. `hook` built the task, and is named in its errors.
 
         The first batch is read here for its shapes, within `watch(1)`.
@@ -74,17 +71,33 @@ class Program:
         self.mesh = mesh
         self.task = task
         self._hook = hook
-        self._watch = watch
+        self._watch = watch or (lambda step: contextlib.nullcontext())
         self.replicated = NamedSharding(mesh, P())
         with self._tracing():
             self._counters = self._find_counters()
-            shapes = jax.eval_shape(lambda: Program.first_state(self))
+            shapes = jax.eval_shape(self.first_state)
             if not jax.tree.leaves(shapes):
                 raise WorkbenchError("Its init returned no array.")
             self._state_layouts = self._lay_out_state(shapes)
         self.state = self._placed_shapes(shapes, self._state_layouts)
         self.shardings = jax.tree.map(lambda x: x.sharding, self.state)
         self.step = jax.jit(self._step, out_shardings=(self.shardings, self.replicated), donate_argnums=0)
+
+    @classmethod
+    def of_hook(cls, config: Config, mesh: Mesh, watch: Watch | None) -> "Program":
+        """Returns the program of the task that `train.task` builds."""
+        mesh = with_auto_axes(mesh)
+        config.placement.check_axes(dict(mesh.shape))
+        hook = load_hook("train.task", str(config.train.task), ("config", "mesh"))
+        task = hook(config, mesh)
+        if not isinstance(task, Task):
+            raise hook.error(f"must return a wb.Task, not {type(task).__name__}.")
+        return cls(config, mesh, task, hook, watch)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls one of the task's other functions, whose first argument, if it has one, is the state."""
+        with self._tracing():
+            return function(*map(show_constants, arguments[:1]), *arguments[1:])
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,6 +26,10 @@ class Task:
       shardings: `shardings(shapes)` returns `NamedSharding`s for the state's shapes, as a tree or a prefix of one.
         A dimension that does not divide is replicated. By default the whole state is.
       evaluate: `evaluate(state)` returns scalars by name with "val_loss" among them. It is pure, and compiled too.
+      fingerprint: `fingerprint()` returns text that identifies the task's data. The run pins it when it first trains,
+        and refuses to go on with another.
+      sample: `sample(state, prompt, tokens, temperature, seed)` gives what `run.sample` returns.
+      export: `export(state, folder)` fills the folder of `run.export`.
 
     Example:
       >>> def build(config, mesh):
@@ -39,7 +44,10 @@ class Task:
     batch: Callable[[int], Any]
     shardings: Callable[[Any], Any] | None = None
     evaluate: Callable[[Any], Mapping[str, Any]] | None = None
+    fingerprint: Callable[[], str] | None = None
+    sample: Callable[[Any, Any, int, float, int], Any] | None = None
+    export: Callable[[Any, Path], None] | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            check_function(f"A task's {name}", value, optional=name in ("shardings", "evaluate"))
+            check_function(f"A task's {name}", value, optional=name not in ("init", "step", "batch"))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from workbench.config.mesh_sizes import format_sizes
-from workbench.language.estimate.predictions import Estimate
+from workbench.language.estimate.result import Estimate
 from workbench.units import format_bytes
 from workbench.views import style
 from workbench.views.style import Figure, new_figure

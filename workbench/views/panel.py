@@ -52,9 +52,8 @@ def _splits_rows_evenly(config: Config, sizes: dict[str, int]) -> bool:
 def mesh_choices(config: Config, present: str, devices: int) -> list[str]:
     """Returns the meshes to offer on so many devices, the nearest to the present one first."""
     sizes = parse_sizes(present)
-    built_in = not (config.train.task or config.model.factory)  # no other model is known to split its rows
     ruled = [axis for _, axes in config.placement.rules for axis in axes if axis != "expert"]
-    axes = list(dict.fromkeys([*ruled, *sizes, *["context"] * built_in]))
+    axes = list(dict.fromkeys([*ruled, *sizes, *["context"] * (not config.train.task)]))
     spreads = sorted(all_sizes(axes, devices), key=lambda mesh: mesh.get("context", 1))
     meshes = [refit_sizes(sizes, devices), refit_sizes(config.placement.mesh, devices), *spreads]
     fitting = [mesh for mesh in meshes if config.train.task or _splits_rows_evenly(config, mesh)]

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from workbench.allreduce.record import AllReduceRecord
 from workbench.audits.audit import Report
 from workbench.errors import WorkbenchError
-from workbench.language.estimate.predictions import Estimate
+from workbench.language.estimate.result import Estimate
 from workbench.optim.muon.plan import MuonPlan
 from workbench.runs.run import Run
 from workbench.sharding.layout import ArrayLayout, TreeLayout, layout

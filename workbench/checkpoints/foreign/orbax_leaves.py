@@ -20,15 +20,13 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax.sharding import NamedSharding
 from orbax.checkpoint import type_handlers
-from orbax.checkpoint._src import asyncio_utils
-from orbax.checkpoint._src.metadata.tree import InternalTreeMetadata, ValueMetadataEntry
-from orbax.checkpoint._src.serialization.tensorstore_utils import get_ts_context
 
 from workbench.checkpoints import index
 from workbench.checkpoints.foreign.orbax_folders import is_tree, json_file
+from workbench.checkpoints.trees import keys_of
+from workbench.compat import private_orbax
 from workbench.errors import WorkbenchError
 
-Keys = tuple[str, ...]
 _UNKNOWN = "None"  # Orbax's name for the type of a leaf in a layout that records none
 
 
@@ -65,11 +63,6 @@ class SavedLeaf:
         return jax.eval_shape(functools.partial(jax.random.wrap_key_data, impl=self.key_impl), self.data)
 
 
-def keys_of(path: Sequence[Any]) -> Keys:
-    """Returns a pytree path as Orbax records it."""
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
-
-
 @contextlib.contextmanager
 def reading(folder: Path) -> Iterator[None]:
     """Names the folder in any error of Orbax's or of the disk's."""
@@ -104,7 +97,7 @@ def _structure_from_names(names: Sequence[str]) -> dict[str, Any]:
     for name in names:
         *parents, last = name.split(".")
         node = functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)
-        node[last] = ValueMetadataEntry(value_type=_UNKNOWN)
+        node[last] = private_orbax.entry_type()(value_type=_UNKNOWN)
     return tree
 
 
@@ -117,7 +110,7 @@ def _key_impls(folder: Path) -> dict[str, str | None]:
 
 def _describe_arrays(folder: Path, leaves: Sequence[SavedLeaf]) -> None:
     handler = type_handlers.NumpyHandler()  # all numbers are stored alike
-    described = asyncio_utils.run_sync(handler.metadata([leaf.info for leaf in leaves]))
+    described = private_orbax.run_sync(handler.metadata([leaf.info for leaf in leaves]))
     impls = _key_impls(folder)
     shardings = _read_json(folder / "_sharding")
     for leaf, metadata in zip(leaves, described, strict=True):
@@ -136,9 +129,9 @@ def describe(folder: Path) -> Any:
     is_ocdbt = (folder / "manifest.ocdbt").exists()
     headers = [] if settings else _array_headers(folder, is_ocdbt)
     if (folder / "checkpoint").is_file():
-        structure, _ = ocp.PyTreeCheckpointHandler()._get_internal_metadata(epath.Path(folder))
+        structure = private_orbax.structure_from_aggregate_file(folder)
     elif settings:
-        structure = InternalTreeMetadata.from_json(settings).as_nested_tree()
+        structure = private_orbax.structure_from_metadata(settings)
     else:
         structure = _structure_from_names([*(header.rpartition("/")[0] for header in headers), *strings])
     locate = functools.partial(
@@ -146,13 +139,13 @@ def describe(folder: Path) -> Any:
         parent_dir=epath.Path(folder),
         is_ocdbt_checkpoint=is_ocdbt,
         use_zarr3=bool(settings.get("use_zarr3")) or any(header.endswith("zarr.json") for header in headers),
-        ts_context=get_ts_context(use_ocdbt=is_ocdbt),
+        ts_context=private_orbax.tensorstore_context(is_ocdbt),
         raise_array_data_missing_error=settings.get("store_array_data_equal_to_fill_value", False),
     )
 
     def leaf_of(path: Sequence[Any], entry: Any) -> Any:
         name = ".".join(keys_of(path))
-        if not isinstance(entry, ValueMetadataEntry):
+        if not isinstance(entry, private_orbax.entry_type()):
             return _inline(entry)
         if entry.skip_deserialize:
             return _empty_node(name, entry.value_type)
@@ -188,6 +181,6 @@ def read(shardings: Mapping[SavedLeaf, NamedSharding | None]) -> dict[SavedLeaf,
     for (_, to_host), leaves in batches.items():
         handler = type_handlers.NumpyHandler() if to_host else type_handlers.ArrayHandler(array_metadata_store=None)
         arguments = [ocp.RestoreArgs() if to_host else ocp.ArrayRestoreArgs(sharding=shardings[x]) for x in leaves]
-        arrays = asyncio_utils.run_sync(handler.deserialize([leaf.info for leaf in leaves], arguments))
+        arrays = private_orbax.run_sync(handler.deserialize([leaf.info for leaf in leaves], arguments))
         values |= {leaf: x.item() if leaf.is_scalar else x for leaf, x in zip(leaves, arrays, strict=True)}
     return values

@@ -17,15 +17,16 @@ from jax.sharding import Mesh, NamedSharding
 from workbench.arguments import check_path, expand_home, is_array, wrong_type
 from workbench.checkpoints.foreign import orbax_leaves
 from workbench.checkpoints.foreign.orbax_folders import find_items, is_tree
-from workbench.checkpoints.foreign.orbax_leaves import Keys, SavedLeaf, keys_of, reading
-from workbench.checkpoints.foreign.targets import describe_array, is_key, pair, refuse_if_any, unboxed
+from workbench.checkpoints.foreign.orbax_leaves import SavedLeaf, reading
+from workbench.checkpoints.foreign.targets import pair, unboxed
 from workbench.checkpoints.orbax_paths import readable
+from workbench.checkpoints.trees import Keys, is_key, keys_of
 from workbench.config.mesh_sizes import Sizes
 from workbench.devices import runtime
 from workbench.errors import WorkbenchError, suggest
 from workbench.sharding.layout import Annotations, ArrayLayout, TreeLayout, declared_names
 from workbench.sharding.mesh import make_mesh
-from workbench.sharding.rules import Rules, leaf_name, read_rules, resolve
+from workbench.sharding.rules import Rules, read_rules, resolve
 from workbench.sharding.specs import axes_by_dimension, axes_of, check_names, check_spec, entries_of, filter_spec
 
 
@@ -84,19 +85,6 @@ def inspect_checkpoint(path: str | os.PathLike[str]) -> TreeLayout:
     if not layouts:
         raise WorkbenchError(f"{path} holds no array. wb.restore_checkpoint returns what it does hold.")
     return TreeLayout(tuple(layouts))
-
-
-def check_matches(saved: Any, target: Any) -> None:
-    """Raises an error that names the leaves where a checkpoint's metadata and its whole target differ."""
-    have, want = ({leaf_name(at): x for at, x in jax.tree.leaves_with_path(tree)} for tree in (saved, target))
-    problems = [f"{name} is not in the checkpoint" for name in want if name not in have]
-    problems += [f"{name} is not in the target" for name in have if name not in want]
-    for name in want:
-        if all(getattr(x, "shape", None) is not None for x in (have.get(name), want[name])):
-            old, new = describe_array(have[name]), describe_array(want[name])
-            if old != new:
-                problems.append(f"{name} is {old} in the checkpoint and {new} in the target")
-    refuse_if_any(problems)
 
 
 def _read_logical(logical: Any, saved: Mapping[Keys, SavedLeaf]) -> tuple[tuple[str, tuple], ...]:

@@ -8,30 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from workbench.arguments import is_array
-from workbench.checkpoints.foreign.orbax_leaves import Keys, SavedLeaf
+from workbench.checkpoints.foreign.orbax_leaves import SavedLeaf
+from workbench.checkpoints.trees import MAX_LISTED, Keys, describe_array, is_key, refuse_if_any
 from workbench.errors import WorkbenchError
-from workbench.sharding.specs import notation
 
 _BOX_FIELDS = ("value", "raw_value")  # where NNX variables and Linen's boxes keep their array
 _OPTIMIZER_KEYS = {"opt_state", "optimizer", "optimizer_state", "mu", "nu", "trace"}
-_MAX_LISTED = 20
-
-
-def describe_array(x: Any) -> str:
-    """Returns an array's dtype and shape, such as `f32[2, 3]`."""
-    return notation(x.dtype, x.shape, [()] * len(x.shape))
-
-
-def refuse_if_any(problems: Sequence[str]) -> None:
-    """Raises an error that lists where a checkpoint and its target differ, if they do."""
-    if problems:
-        more = f"; and {len(problems) - _MAX_LISTED} more" if len(problems) > _MAX_LISTED else ""
-        raise WorkbenchError(f"The checkpoint does not match its target: {'; '.join(problems[:_MAX_LISTED])}{more}.")
-
-
-def is_key(x: Any) -> bool:
-    """Returns whether `x` is a typed random key, or stands for one."""
-    return is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def unboxed(keys: Keys) -> Keys:
@@ -108,7 +90,7 @@ def _choose(search: _Search, wanted: Sequence[Any], root: Keys) -> Keys | None:
     if len(fitting) > 1:
         names = ["/".join(node[len(root) :] if node[: len(root)] == root else node) for node in fitting]
         raise WorkbenchError(
-            f"The target matches {len(names)} parts of the checkpoint: {', '.join(names[:_MAX_LISTED])}. "
+            f"The target matches {len(names)} parts of the checkpoint: {', '.join(names[:MAX_LISTED])}. "
             "Put it inside the keys of the one that you mean."
         )
     return next(iter(fitting or nodes), None)

@@ -13,7 +13,6 @@ import os
 import socket
 import sys
 import time
-import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -28,6 +27,8 @@ from workbench.data.shards import Shard, Shards
 from workbench.data.text import streaming
 from workbench.data.text.documents import Source
 from workbench.data.text.encoders import Encoder, HuggingFace, alphabet_of, id_dtype
+from workbench.disk import write_atomically
+from workbench.downloads import cache_folder
 from workbench.errors import WorkbenchError
 
 _VERSION = 1  # of how documents become tokens
@@ -38,9 +39,7 @@ _BLOCK_BYTES = 1 << 20
 
 
 def location() -> Path:
-    import pooch
-
-    folder = os.environ.get("WORKBENCH_CACHE") or pooch.os_cache("shard-workbench")
+    folder = os.environ.get("WORKBENCH_CACHE") or cache_folder()
     return expand_home(folder).resolve() / "tokens"
 
 
@@ -56,12 +55,7 @@ def _recall(key: str) -> dict[str, Any]:
 
 
 def _note(key: str, **facts: Any) -> None:
-    draft = location() / f".{uuid.uuid4().hex}"
-    try:
-        draft.write_text(json.dumps(facts))
-        draft.replace(location() / f"{key}.json")
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(location() / f"{key}.json", json.dumps(facts))
 
 
 @contextlib.contextmanager

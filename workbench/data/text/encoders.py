@@ -10,6 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
+from workbench.compat import tokenizer_versions
 from workbench.errors import WorkbenchError
 
 
@@ -79,15 +80,11 @@ class Pretrained:
 
     def __init__(self, path: Path):
         try:
-            import tokenizers
+            self._description = path.read_text("utf-8-sig")
+            self._tokenizer = tokenizer_versions.load(self._description)
         except ImportError:
             raise WorkbenchError("A Hugging Face tokenizer needs the `hf` extra: pip install tokenizers") from None
-        try:
-            self._description = path.read_text("utf-8-sig")
-            described = tokenizers.Tokenizer.from_str(self._description)
-            described.padding = described.truncation = None  # a corpus is one long text
-            self._tokenizer = described.compile()
-        except (ValueError, OSError) as error:
+        except Exception as error:  # the library raises no narrower kind
             raise WorkbenchError(f"The tokenizer in {path.name} cannot be used: {error}") from None
         self.size = self._tokenizer.get_vocab_size()
 
@@ -116,7 +113,7 @@ class HuggingFace(Pretrained):
 
     def _ordinary_texts(self) -> Iterator[str]:
         """Yields texts that have tokens of their own, whatever script the tokenizer is for."""
-        added = self._tokenizer.added_tokens
+        added = tokenizer_versions.added_ids(self._tokenizer)
         for token in range(self.size):
             with contextlib.suppress(WorkbenchError, ValueError):
                 if token not in added and self._ids(text := self.decode([token])):
@@ -125,7 +122,7 @@ class HuggingFace(Pretrained):
     def _ids(self, text: str, special: bool = False) -> list[int]:
         try:
             return self._tokenizer.encode(text, add_special_tokens=special).ids
-        except ValueError as error:
+        except Exception as error:
             raise WorkbenchError(f"The tokenizer cannot encode {text!r:.40}: {error}") from None
 
     def encode(self, text: str) -> np.ndarray:
@@ -140,13 +137,13 @@ class HuggingFace(Pretrained):
         """
         inputs = [before.get(index, "") + text for index, text in enumerate(texts)]
         try:
-            encodings = self._tokenizer.encode_batch(inputs, add_special_tokens=False)
-        except ValueError as error:
+            encodings = tokenizer_versions.encode_batch(self._tokenizer, inputs)
+        except Exception as error:
             raise WorkbenchError(f"The tokenizer cannot encode the corpus: {error}") from None
         start = np.array(self.separator + self.opening, id_dtype(self.size))
         parts: list[np.ndarray] = []
-        for index, encoding in enumerate(encodings):
-            tokens = np.from_dlpack(encoding.ids_dlpack).astype(start.dtype)  # at once, so that its memory is reused
+        for index, ids in enumerate(encodings):
+            tokens = ids.astype(start.dtype)
             if index not in before:
                 parts += (start, tokens)
                 continue

@@ -1,6 +1,5 @@
-"""Finding a Hugging Face tokenizer's files, copying them, and reading which token ends a document."""
+"""A Hugging Face tokenizer's files: finding, copying and writing them, and which token ends a document."""
 
-import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,14 +8,22 @@ from typing import Any
 
 from workbench.config.data import BUILT_IN_TOKENIZERS
 from workbench.data.text.encoders import HuggingFace
+from workbench.disk import copy_matching, read_json, write_json
+from workbench.downloads import from_hub
 from workbench.errors import WorkbenchError
 
 TOKENIZER = "tokenizer.json"
 _SETTINGS = "tokenizer_config.json"
-_COMPANIONS = (
+FILES = (  # all that may describe a tokenizer
+    TOKENIZER,
     _SETTINGS,
+    "tokenizer.model",
+    "tokenizer.model.v*",
+    "tekken.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
@@ -33,23 +40,15 @@ def is_path(name: str) -> bool:
 
 def _download(name: str) -> Path:
     try:
-        import huggingface_hub
-    except ImportError:
-        raise WorkbenchError(f"data.tokenizer {name!r} needs the `hf` extra: pip install huggingface_hub") from None
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=[TOKENIZER, *_COMPANIONS, *_MODEL_FILES]))
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        return from_hub(name, None, [*FILES, *_MODEL_FILES])
+    except WorkbenchError as error:
         raise WorkbenchError(
-            f"data.tokenizer {name!r} is not bytes, characters or a path, and the Hub did not give it: {cause}"
+            f"data.tokenizer {name!r} is not bytes, characters or a path, and the Hub did not give it: {error}"
         ) from error
 
 
 def _settings(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(file.read_bytes())) if file.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise WorkbenchError(f"{file} does not hold a JSON object: {error}") from None
+    return read_json(file) if file.is_file() else {}
 
 
 def _named_end_tokens(folder: Path, tokenizer: HuggingFace) -> Iterator[int | None]:
@@ -84,13 +83,51 @@ def copy_tokenizer(name: str, target: Path) -> None:
     end = find_end_token(folder, tokenizer)
     target.mkdir()
     shutil.copyfile(file, target / TOKENIZER)
-    for pattern in _COMPANIONS:
-        for companion in folder.glob(pattern) if folder else []:
-            copy = target / companion.relative_to(file.parent)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(companion, copy)
+    if folder:
+        copy_matching(folder, target, FILES)
     settings = _settings(target / _SETTINGS)
     end_text = next((text for text, token in tokenizer.vocabulary.items() if token == end), None)
     implied = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end_text}
     if missing := {key: value for key, value in implied.items() if value and not settings.get(key)}:
-        (target / _SETTINGS).write_text(json.dumps(settings | missing, indent=2), "utf-8")
+        write_json(target / _SETTINGS, settings | missing)
+
+
+def _byte_symbols() -> list[str]:
+    """Returns how a ByteLevel tokenizer spells each byte: as itself if it is visible, or else from U+0100 on."""
+    hidden = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+    return [chr(256 + hidden.index(byte) if byte in hidden else byte) for byte in range(256)]
+
+
+def write_simple_tokenizer(folder: Path, alphabet: str | None) -> None:
+    """Writes a tokenizer with one token for each character of `alphabet`, or without one for each byte."""
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    vocabulary = {symbol: token for token, symbol in enumerate(alphabet or _byte_symbols())}
+    described: dict[str, Any] = {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": None,
+        "pre_tokenizer": None if alphabet else byte_level,
+        "post_processor": None,
+        "decoder": {"type": "Fuse"} if alphabet else byte_level,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+    }
+    write_json(folder / TOKENIZER, described)
+
+
+def finish_tokenizer(folder: Path) -> dict[str, int]:
+    """Gives a bare tokenizer.json its config. Returns the ids of its special tokens, as config.json names them."""
+    path = folder / _SETTINGS
+    if not path.exists():
+        unset = dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token"))
+        plain = {"clean_up_tokenization_spaces": False, "model_input_names": ["input_ids", "attention_mask"]}
+        write_json(path, {"tokenizer_class": "PreTrainedTokenizerFast"} | plain | unset)
+    special = read_json(path)
+    added = read_json(folder / TOKENIZER).get("added_tokens") or []
+    known = {token["content"]: token["id"] for token in added}
+    ids = {}
+    for role in ("bos_token", "eos_token"):
+        token = special.get(role)
+        content = token.get("content") if isinstance(token, dict) else token
+        if content in known:
+            ids[f"{role}_id"] = known[content]
+    return ids

@@ -46,6 +46,8 @@ class Shapes:
     def __init__(self, model: LanguageModel):
         self.config = config = model.config
         self.rules = config.placement.all_rules
+        self.has_features = model.blueprint.has_features
+        self.keeps_microbatches = model.blueprint.depends_on_microbatches
         state = layout(model.state)
         assert isinstance(state, TreeLayout)
         self.arrays = state.leaves
@@ -56,7 +58,7 @@ class Shapes:
             self.muon_leaves, _ = describe(params, axes, jax.tree.leaves(model.param_shardings))
 
 
-class Placed:
+class DeviceShare:
     """A model's `shapes` on a mesh of `sizes`, as XLA compiles it for `platform`.
 
     Attributes:
@@ -67,6 +69,7 @@ class Placed:
     """
 
     def __init__(self, shapes: Shapes, sizes: dict[str, int], platform: str, chip: Hardware | None = None):
+        self.shapes = shapes
         self.config = config = shapes.config
         self.sizes = sizes
         self.platform = platform
@@ -157,7 +160,7 @@ class Placed:
         def renamed(axes: Axes) -> Axes:
             return tuple(name for name, members in joined.items() if members[0] in axes)
 
-        placed = tuple(
+        share = tuple(
             dataclasses.replace(leaf, spec=tuple(map(renamed, spec))) for leaf, spec in zip(leaves, specs, strict=True)
         )
         mesh = tuple((name, self.ways(axes)) for name, axes in joined.items())
@@ -165,6 +168,6 @@ class Placed:
         method, _ = read_settings(
             options.ns_coeffs, options.ns_steps, ns_dtype=options.ns_dtype, ns_form=options.ns_form
         )
-        cost = _muon_cost(placed, mesh, method.on(self.platform), chip)
+        cost = _muon_cost(share, mesh, method.on(self.platform), chip)
         traffic = tuple((axes_of([joined[name] for name in names]), size) for names, size in cost.traffic)
         return cost._replace(traffic=traffic)

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 
 from workbench.devices.hardware import received_fraction
-from workbench.language.estimate.device_share import Placed
-from workbench.language.language_model import logits_chunk
+from workbench.language.estimate.device_share import DeviceShare
+from workbench.language.losses import logits_chunk
+from workbench.language.rows import count_microbatches
 from workbench.model.attention.forms import block_size, is_blockwise
 from workbench.model.vocabulary import lookup_moves_less
 from workbench.sharding.specs import Axes
@@ -26,7 +27,7 @@ class Transfer:
 
 
 class Footprint:
-    """A step of `placed`, with these values for `train.microbatches` and `model.remat`.
+    """A step of `share`, with these values for `train.microbatches` and `model.remat`.
 
     Attributes:
       rows, tokens: A device's share of one microbatch.
@@ -34,33 +35,32 @@ class Footprint:
       chunks: In how many chunks a device takes a microbatch's logits, or None if it takes them whole.
     """
 
-    def __init__(self, placed: Placed, microbatches: int, remat: bool):
-        self.placed = placed
+    def __init__(self, share: DeviceShare, microbatches: int, remat: bool):
+        self.share = share
         self.remat = remat
-        self.model = m = placed.config.model
-        batch_size = placed.config.train.batch_size
-        ways = placed.ways(placed.batch_axes)
-        keeps_count = placed.on_cpu or m.factory  # as in `count_microbatches`
-        self.microbatches = microbatches if keeps_count else min(microbatches, math.ceil(batch_size / ways))
+        self.model = m = share.config.model
+        batch_size = share.config.train.batch_size
+        ways = share.ways(share.batch_axes)
+        self.microbatches = count_microbatches(microbatches, batch_size, ways, share.shapes.keeps_microbatches)
         self.rows = math.ceil(math.ceil(batch_size / self.microbatches) / ways)
-        self.tokens = self.rows * m.context // placed.ways(placed.time_axes)
+        self.tokens = self.rows * m.context // share.ways(share.time_axes)
         in_blocks = is_blockwise(m.attention, m.context)
-        self.block = min(m.context, block_size(m.context, placed.platform)) if in_blocks else None
-        chunk = logits_chunk(placed.config, placed.platform)
+        self.block = min(m.context, block_size(m.context, share.platform)) if in_blocks else None
+        chunk = logits_chunk(share.config) if share.shapes.has_features else None
         self.chunks = math.ceil(self.tokens / chunk) if chunk else None
 
     @property
     def attended(self) -> tuple[int, int]:
         """The elements of a microbatch's queries as attention gets them, and those of its keys."""
         per_head = self.rows * self.model.context * self.model.head_width
-        return per_head * self.placed.attended_heads, per_head * self.placed.attended_key_heads
+        return per_head * self.share.attended_heads, per_head * self.share.attended_key_heads
 
     def _activation_bytes(self) -> float:
         """The most that the backward pass holds: what each layer saved, and one layer's or the logits' working set.
 
         The counts of live copies were read off the compiled steps in benchmarks/estimate.py and long_rows.py.
         """
-        p, m = self.placed, self.model
+        p, m = self.share, self.model
         size = p.itemsize
         stream = self.tokens * m.width
         hidden = self.tokens * p.mlp
@@ -82,13 +82,13 @@ class Footprint:
         return saved + max(layer, loss - p.param_bytes)  # the loss has the room of the gradients that follow it
 
     def memory(self) -> dict[str, float]:
-        """Returns bytes by use. The activations of a `model.factory` model are not known, and are left out."""
-        p = self.placed
+        """Returns bytes by use."""
+        p = self.share
         return {
             "parameters": p.param_bytes,
             "optimizer state": p.state_bytes - p.param_bytes,
             "gradients": p.param_bytes * (2 if self.microbatches > 1 else 1),
-            "activations": 0 if self.model.factory else self._activation_bytes(),
+            "activations": self._activation_bytes(),
             "Muon buffers": p.muon.bytes,
         }
 
@@ -103,37 +103,35 @@ class Footprint:
 
     def _collective(self, kind: str, axes: Axes, whole: float, calls: int) -> Transfer:
         """`calls` collectives in each microbatch, on `whole` bytes in all."""
-        received = whole * received_fraction(kind, self.placed.ways(axes))
+        received = whole * received_fraction(kind, self.share.ways(axes))
         passes = calls * (2 if kind == "all-reduce" else 1)
         return Transfer(axes, self.microbatches * received, self.microbatches * passes, kind != "all-to-all")
 
     def _looks_up_in_place(self) -> bool:
         """Whether the embedding stays sharded, and its rows travel instead."""
-        p = self.placed
-        return not p.on_cpu and lookup_moves_less(self.tokens, p.vocab, p.gathered["embedding"][0], p.token_axes)
+        p = self.share
+        return lookup_moves_less(self.tokens, p.vocab, p.gathered["embedding"][0], p.token_axes)
 
     def weight_transfers(self) -> Iterator[Transfer]:
         """Gathering weights, forward and backward, and reducing their gradients."""
-        p, m = self.placed, self.model
+        p, m = self.share, self.model
         for name, (axes, elements) in p.gathered.items():
             calls, uses = (m.layers, 2) if name.startswith("layers/") else (1, 1)
             whole = elements * p.itemsize
             others = tuple(axis for axis in p.token_axes if axis not in axes)
-            if name == "embedding" and self._looks_up_in_place():
+            if name == "embedding" and not m.factory and self._looks_up_in_place():
                 yield self._collective("all-to-all", axes, 2 * self.tokens * m.width * p.itemsize, 2)
                 yield self._collective("all-reduce", others, p.params[name].bytes_per_device, 1)
                 if not m.tie_embeddings:
                     continue
             yield self._collective("all-gather", axes, uses * whole, uses * calls)
-            if p.on_cpu:  # which has no reduce-scatter unless asked for one
-                yield self._collective("all-reduce", p.token_axes, whole, calls)
-            else:
-                yield self._collective("reduce-scatter", axes, whole, calls)
-                yield self._collective("all-reduce", others, whole / p.ways(axes), calls)
+            # XLA on CPU writes a reduce-scatter as an all-reduce and a slice.
+            yield self._collective("all-reduce" if p.on_cpu else "reduce-scatter", axes, whole, calls)
+            yield self._collective("all-reduce", others, whole / p.ways(axes), calls)
 
     def activation_transfers(self) -> Iterator[Transfer]:
         """Tensor parallelism's all-reduces of the residual stream and its gradient, and the swaps around attention."""
-        p, m = self.placed, self.model
+        p, m = self.share, self.model
         stream = self.tokens * m.width * p.itemsize
         # XLA on CPU reduces the gradient from each projection by itself. Elsewhere it adds them first.
         from_qkv, from_mlp = (3 if p.key_axes else 1, 2) if p.on_cpu else (1, 1)
@@ -150,12 +148,12 @@ class Footprint:
         yield self._collective("all-to-all", p.time_axes, swaps * 2 * sum(self.attended) * p.itemsize, 4 * swaps)
 
     def muon_transfers(self) -> Iterator[Transfer]:
-        yield from (Transfer(axes, received, 1) for axes, received in self.placed.muon.traffic)
+        yield from (Transfer(axes, received, 1) for axes, received in self.share.muon.traffic)
 
     def traffic(self) -> dict[str, float]:
         """Returns the bytes received, by the mesh axes of the collective."""
         totals: dict[str, float] = collections.defaultdict(float)
         for transfer in (*self.weight_transfers(), *self.activation_transfers(), *self.muon_transfers()):
             if transfer.bytes:
-                totals[",".join(axis for axis in self.placed.sizes if axis in transfer.axes)] += transfer.bytes
+                totals[",".join(axis for axis in self.share.sizes if axis in transfer.axes)] += transfer.bytes
         return dict(totals)

@@ -1,22 +1,26 @@
 """Predictions of memory, traffic and step time, from a config and a chip's figures. Nothing is allocated."""
 
-import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from workbench.arguments import check_whole
 from workbench.config.mesh_sizes import Sizes, all_sizes, fill_sizes, format_sizes, without_unit_axes
-from workbench.config.sections import ConfigSource, load_config
+from workbench.config.sections import Config, ConfigSource, load_config
 from workbench.devices.hardware import Hardware, find_hardware
 from workbench.errors import WorkbenchError
 from workbench.language.estimate import timing
-from workbench.language.estimate.device_share import Placed, Shapes
+from workbench.language.estimate.device_share import DeviceShare, Shapes
 from workbench.language.estimate.footprint import Footprint
+from workbench.language.estimate.measured import MeasuredFootprint, measure_rows
+from workbench.language.estimate.result import Estimate
+from workbench.language.estimate.tasks import estimate_task
 from workbench.language.language_model import LanguageModel
 from workbench.language.rows import check_row_splits
+from workbench.model.blueprint import Blueprint
 from workbench.sharding.mesh import as_mesh
-from workbench.units import format_bytes
+from workbench.training.kind import kind_of
 
 Chip = str | Hardware | Mapping[str, Any]
 MAX_CHIPS = 16_384
@@ -24,101 +28,42 @@ _PLANNED_SHARE = 0.75  # of a chip's memory. By default JAX takes no more of a G
 _RANKED_AXES = ("data", "fsdp", "context", "tensor")
 
 
-@dataclasses.dataclass(frozen=True)
-class Estimate:
-    """A prediction for one device and one step.
-
-    Attributes:
-      memory: Bytes by use.
-      peak_bytes: The sum of those that are `at_peak`.
-      traffic: Bytes received, by mesh axes.
-      seconds: The time of each activity if it ran alone.
-      tokens: The tokens of a step, over all devices.
-      at_peak: The uses of memory that add up to the peak. The activations and Muon's buffers share their space,
-        so only the larger is among them.
-      fallbacks: A sentence for each thing that the mesh was meant to split, and cannot.
-    """
-
-    mesh: dict[str, int]
-    hardware: Hardware
-    memory: dict[str, float]
-    peak_bytes: float
-    traffic: dict[str, float]
-    seconds: dict[str, float]
-    tokens: int
-    at_peak: tuple[str, ...] = ()
-    fallbacks: tuple[str, ...] = ()
-
-    @property
-    def fits(self) -> bool:
-        return self.peak_bytes <= self.hardware.memory
-
-    @property
-    def off_peak(self) -> dict[str, float]:
-        """The uses of memory that add nothing to the peak, with their bytes."""
-        return {name: size for name, size in self.memory.items() if size and name not in self.at_peak}
-
-    @property
-    def step_seconds(self) -> float:
-        """Weight traffic hides behind compute and the passes over memory. Activation traffic and Muon do not."""
-        return timing.step_seconds(self.seconds)
-
-    @property
-    def tokens_per_second(self) -> float:
-        """For each chip."""
-        return self.tokens / self.step_seconds / math.prod(self.mesh.values())
-
-    @property
-    def muon_share(self) -> float:
-        return self.seconds["Muon"] / self.step_seconds
-
-    @property
-    def bound(self) -> str:
-        """The activity that takes longest."""
-        return max(self.seconds, key=self.seconds.__getitem__)
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        """Says what overlaps in memory, and what the mesh cannot split."""
-        overlaps = (
-            f"The {name} ({format_bytes(size)}) add nothing to the peak: "
-            "Muon runs after the backward pass, and reuses the activations' memory."
-            for name, size in self.off_peak.items()
-        )
-        return (*overlaps, *self.fallbacks)
-
-    def __repr__(self) -> str:
-        def listed(sizes: dict[str, float]) -> str:
-            return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items()) or "none"
-
-        verdict = f"{format_bytes(self.peak_bytes)} of {format_bytes(self.hardware.memory)}"
-        verdict += ", fits" if self.fits else ", does not fit"
-        parts = " + ".join(f"{name} {format_bytes(self.memory[name])}" for name in self.at_peak)
-        seconds = f"{self.step_seconds:,.0f}" if self.step_seconds >= 100 else f"{self.step_seconds:.3g}"
-        lines = [
-            f"Prediction per device for {format_sizes(self.mesh)} on {self.hardware.name}",
-            f"memory: {verdict} ({parts})",
-            f"received: {listed(self.traffic)}",
-            f"step: {seconds} s, {self.tokens_per_second:,.0f} tokens/s, bound by {self.bound}; "
-            f"Muon takes {self.muon_share:.1%}",
-            *self.notes,
-        ]
-        return "\n  ".join(lines)
+_OWN_MODEL = (
+    "The activations and FLOPs of model.factory are those of its program on one device. Its traffic along tensor and "
+    "context is taken to be that of a decoder with the config's sizes."
+)
+_OWN_OPTIMIZER = "The state of optimizer.factory is counted. Its time, traffic and temporary memory are missing."
 
 
-def _shapes(config: ConfigSource) -> Shapes:
-    loaded = load_config(config).with_pretrained_sizes()
-    if loaded.model.factory or loaded.train.task:
-        raise WorkbenchError(
-            "The estimate's formulas are Llama's. For a model.factory or a task, use wb.audit(*wb.train_step(...))."
-        )
-    return Shapes(LanguageModel(loaded, as_mesh({"data": 1})))
+class _Formulas:
+    """Predicts a language model's steps. What no mesh changes is worked out once."""
+
+    def __init__(self, config: Config):
+        self.config = config
+        self._shapes = functools.cache(self._shapes_on)
+        self._row_cost = functools.cache(functools.partial(measure_rows, config))
+
+    def _shapes_on(self, sizes: str) -> Shapes:
+        return Shapes(LanguageModel(self.config, as_mesh(sizes)))
+
+    def share(self, sizes: dict[str, int], chip: Hardware) -> DeviceShare:
+        """An optimizer of the user's is built for each mesh, since its state may depend on that."""
+        shapes = self._shapes(format_sizes(sizes) if self.config.optimizer.factory else "data=1")
+        return DeviceShare(shapes, sizes, chip.platform, chip)
+
+    def step(self, share: DeviceShare, microbatches: int, remat: bool) -> Footprint:
+        if self.config.model.factory:
+            return MeasuredFootprint(share, microbatches, remat, self._row_cost(remat))
+        return Footprint(share, microbatches, remat)
 
 
 def _predict(step: Footprint, chip: Hardware) -> Estimate:
-    config = step.placed.config
+    config = step.share.config
+    assumptions = [_OWN_OPTIMIZER] if config.optimizer.factory else []
+    if isinstance(step, MeasuredFootprint):
+        assumptions += [_OWN_MODEL, *(f"The FLOPs leave out {note}." for note in step.cost.unread)]
     return Estimate(
-        mesh=step.placed.sizes,
+        mesh=step.share.sizes,
         hardware=chip,
         memory=step.memory(),
         peak_bytes=step.peak_bytes(),
@@ -126,7 +71,8 @@ def _predict(step: Footprint, chip: Hardware) -> Estimate:
         seconds=timing.activity_seconds(step, chip),
         tokens=config.train.batch_size * config.model.context,
         at_peak=tuple(step.at_peak()),
-        fallbacks=step.placed.fallbacks(),
+        fallbacks=step.share.fallbacks(),
+        assumptions=tuple(assumptions),
     )
 
 
@@ -146,18 +92,25 @@ def estimate(config: ConfigSource, mesh_sizes: Sizes, hardware: Chip = "h100") -
     chip = find_hardware(hardware)
     if math.prod(sizes.values()) > MAX_CHIPS:
         raise WorkbenchError(f"An estimate can span {MAX_CHIPS:,} chips.")
-    shapes = _shapes(config)
-    shapes.config.placement.check_axes(sizes)
-    check_row_splits(shapes.config, sizes)
-    placed = Placed(shapes, sizes, chip.platform, chip)
-    return _predict(Footprint(placed, shapes.config.train.microbatches, shapes.config.model.remat), chip)
+    loaded = _load(config)
+    loaded.placement.check_axes(sizes)
+    if loaded.train.task:
+        return estimate_task(loaded, sizes, chip)
+    check_row_splits(loaded, sizes)
+    formulas = _Formulas(loaded)
+    return _predict(formulas.step(formulas.share(sizes, chip), loaded.train.microbatches, loaded.model.remat), chip)
 
 
-def _meshes(shapes: Shapes, devices: int) -> Iterator[dict[str, int]]:
+def _load(source: ConfigSource) -> Config:
+    config = load_config(source)
+    return kind_of(config).with_sizes(config)
+
+
+def _meshes(config: Config, devices: int, splits_rows: bool) -> Iterator[dict[str, int]]:
     """Yields the meshes of the axes that the rules use. `context` must divide the row, and leave each device a head."""
-    model = shapes.config.model
-    used = {axis for _, axes in shapes.rules for axis in axes}
-    axes = [axis for axis in _RANKED_AXES if axis in used]
+    model = config.model
+    used = {axis for _, axes in config.placement.all_rules for axis in axes}
+    axes = [axis for axis in _RANKED_AXES if axis in used and (splits_rows or axis != "context")]
     for sizes in all_sizes(axes, devices) if axes else ():
         parts = sizes.get("context", 1)
         if parts == 1 or model.context % parts == 0 and parts * sizes.get("tensor", 1) <= model.heads:
@@ -171,15 +124,15 @@ def _microbatch_counts(rows: int) -> list[int]:
     return sorted({*divisors, *(rows // count for count in divisors), *doublings})
 
 
-def _best_step(placed: Placed, chip: Hardware) -> Footprint:
+def _best_step(formulas: _Formulas, share: DeviceShare, chip: Hardware) -> Footprint:
     """Returns the fastest step that leaves room to spare, or else the smallest."""
-    counts = _microbatch_counts(math.ceil(placed.config.train.batch_size / placed.ways(placed.batch_axes)))
+    counts = _microbatch_counts(math.ceil(share.config.train.batch_size / share.ways(share.batch_axes)))
     roomy = []
     too_large = []
     for remat in (False, True):
         fewest_rows = math.inf
         for count in counts:
-            step = Footprint(placed, count, remat)
+            step = formulas.step(share, count, remat)
             if step.peak_bytes() > _PLANNED_SHARE * chip.memory:
                 too_large.append(step)
             elif step.rows * count < fewest_rows:  # more microbatches are faster only if they need less padding
@@ -188,6 +141,18 @@ def _best_step(placed: Placed, chip: Hardware) -> Footprint:
     if not roomy:
         return min(too_large, key=Footprint.peak_bytes)
     return min(roomy, key=lambda step: timing.step_seconds(timing.activity_seconds(step, chip)))
+
+
+def _best_on_each_mesh(config: Config, devices: int, chip: Hardware) -> Iterator[tuple[Estimate, int, bool]]:
+    """Yields each mesh's estimate, with its microbatches and remat. A task has only its own."""
+    if config.train.task:
+        for sizes in _meshes(config, devices, splits_rows=False):
+            yield estimate_task(config, sizes, chip), config.train.microbatches, config.model.remat
+        return
+    formulas = _Formulas(config.override({"train.microbatches": 1}))  # which suits any batch, and is searched anyway
+    for sizes in _meshes(config, devices, splits_rows=Blueprint(config.model).has_features):
+        step = _best_step(formulas, formulas.share(sizes, chip), chip)
+        yield _predict(step, chip), step.microbatches, step.remat
 
 
 def rank_meshes(config: ConfigSource, devices: int, hardware: Chip = "h100") -> Any:
@@ -206,21 +171,18 @@ def rank_meshes(config: ConfigSource, devices: int, hardware: Chip = "h100") -> 
 
     devices = check_whole("devices", devices, most=MAX_CHIPS)
     chip = find_hardware(hardware)
-    shapes = _shapes(load_config(config, {"train.microbatches": 1}))  # which suits any batch, and is searched anyway
     rows: list[dict[str, Any]] = []
-    for sizes in _meshes(shapes, devices):
-        step = _best_step(Placed(shapes, sizes, chip.platform, chip), chip)
-        predicted = _predict(step, chip)
+    for predicted, microbatches, remat in _best_on_each_mesh(_load(config), devices, chip):
         rows.append(
             {
-                "mesh": format_sizes(sizes),
+                "mesh": format_sizes(predicted.mesh),
                 "fits": predicted.fits,
                 "predicted_gib": predicted.peak_bytes / 2**30,
                 "predicted_seconds": predicted.step_seconds,
                 "bound": predicted.bound,
                 "muon_share": predicted.muon_share,
-                "microbatches": step.microbatches,
-                "remat": step.remat,
+                "microbatches": microbatches,
+                "remat": remat,
                 "tokens_per_second": predicted.tokens_per_second,
             }
         )

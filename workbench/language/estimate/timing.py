@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from workbench.devices.hardware import Hardware
 from workbench.language.estimate.footprint import Footprint, Transfer
+from workbench.language.estimate.measured import MeasuredFootprint
 from workbench.model.attention import fused
 from workbench.model.attention.blockwise import count_pairs
 
@@ -25,7 +26,7 @@ def _scores(step: Footprint, chip: Hardware) -> float:
     windowed = sum(m.windowed) if m.sliding_window else 0
     pairs = windowed * count_pairs(m.context, block, m.sliding_window)
     pairs += (m.layers - windowed) * count_pairs(m.context, block, None)
-    return step.microbatches * step.rows * step.placed.attended_heads * pairs * block**2
+    return step.microbatches * step.rows * step.share.attended_heads * pairs * block**2
 
 
 def _attention_flops(step: Footprint, chip: Hardware) -> float:
@@ -36,13 +37,13 @@ def _attention_flops(step: Footprint, chip: Hardware) -> float:
 
 
 def _product_flops(step: Footprint) -> float:
-    per_token = (8 if step.remat else 6) * step.placed.layer_weights + 6 * step.placed.head_weights
+    per_token = (8 if step.remat else 6) * step.share.layer_weights + 6 * step.share.head_weights
     return per_token * step.tokens * step.microbatches
 
 
 def _streamed_bytes(step: Footprint, chip: Hardware) -> float:
     """Returns what passes through memory outside the products."""
-    p, m = step.placed, step.model
+    p, m = step.share, step.model
     norms_and_sums = 10 * m.width
     rotations_and_turns = 4 * (p.heads + p.key_heads) * m.head_width
     gating = 3 * p.mlp
@@ -57,14 +58,21 @@ def _streamed_bytes(step: Footprint, chip: Hardware) -> float:
     return step.microbatches * microbatch + per_score * _scores(step, chip) + 2 * p.state_bytes
 
 
+def _work(step: Footprint, chip: Hardware) -> tuple[float, float, float]:
+    """Returns the FLOPs of the products, those of attention where they are known apart, and the bytes streamed."""
+    if isinstance(step, MeasuredFootprint):
+        return step.flops, 0, step.streamed_bytes
+    return _product_flops(step), _attention_flops(step, chip), _streamed_bytes(step, chip)
+
+
 def _on_links(transfers: Iterable[Transfer], step: Footprint, chip: Hardware) -> float:
-    names = tuple(step.placed.sizes)
+    names = tuple(step.share.sizes)
     total = 0.0
     for transfer in transfers:
         if transfer.bytes:
-            span = step.placed.ways(names[min(map(names.index, transfer.axes)) :])
+            span = step.share.ways(names[min(map(names.index, transfer.axes)) :])
             time = chip.seconds if transfer.is_ring else chip.all_to_all_seconds
-            total += time(transfer.bytes / chip.link_efficiency, transfer.passes, step.placed.ways(transfer.axes), span)
+            total += time(transfer.bytes / chip.link_efficiency, transfer.passes, step.share.ways(transfer.axes), span)
     return total
 
 
@@ -74,12 +82,13 @@ def activity_seconds(step: Footprint, chip: Hardware) -> dict[str, float]:
     def at_peak(flops: float, dtype: str) -> float:
         return flops / chip.product_rate(4 if dtype == "float32" else 2)
 
-    products = at_peak(_product_flops(step), step.model.dtype) / chip.product_efficiency
-    attention = at_peak(_attention_flops(step, chip), step.model.dtype) / chip.attention_efficiency
-    muon = at_peak(step.placed.muon.flops, step.placed.config.optimizer.ns_dtype) / chip.product_efficiency
+    product_flops, attention_flops, streamed_bytes = _work(step, chip)
+    products = at_peak(product_flops, step.model.dtype) / chip.product_efficiency
+    attention = at_peak(attention_flops, step.model.dtype) / chip.attention_efficiency
+    muon = at_peak(step.share.muon.flops, step.share.config.optimizer.ns_dtype) / chip.product_efficiency
     return {
         "compute": products + attention,
-        "memory bandwidth": _streamed_bytes(step, chip) / (chip.memory_bandwidth * chip.memory_efficiency),
+        "memory bandwidth": streamed_bytes / (chip.memory_bandwidth * chip.memory_efficiency),
         "weight traffic": _on_links(step.weight_transfers(), step, chip),
         "activation traffic": _on_links(step.activation_transfers(), step, chip),
         "Muon": float(muon + _on_links(step.muon_transfers(), step, chip)),

@@ -54,11 +54,14 @@ class _Blocks(NamedTuple):
     def add(self, x: Array, start: Array, block: Array) -> Array:
         return self.put(x, start, self.get(x, start) + block)
 
-    def scores(self, query: Array, key: Array, ahead: Array) -> Array:
-        """Returns [B, G, R, t, t] for a block of queries that starts `ahead` of the block of keys."""
+    def scores(self, query: Array, key: Array, documents: Array | None, pair: Array) -> Array:
+        """Returns [B, G, R, t, t] for the blocks of queries and of keys that start at `pair`."""
+        row, column = pair
         products = _product("bgrqk,bgsk->bgrqs", query, key) / math.sqrt(query.shape[-1])
-        distance = ahead + jnp.arange(self.size)[:, None] - jnp.arange(self.size)
+        distance = row - column + jnp.arange(self.size)[:, None] - jnp.arange(self.size)
         visible = distance >= 0 if self.window is None else (distance >= 0) & (distance < self.window)
+        if documents is not None:  # [B, 1, 1, T, 1]
+            visible &= self.get(documents, row) == self.get(documents, column).mT
         return jnp.where(visible, products, -jnp.inf)
 
 
@@ -66,11 +69,11 @@ def _product(subscripts: str, left: Array, right: Array) -> Array:
     return jnp.einsum(subscripts, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
 
 
-def _forward(blocks: _Blocks, query: Array, key: Array, value: Array) -> tuple[Array, tuple[Array, ...]]:
+def _forward(blocks: _Blocks, query: Array, key: Array, value: Array, documents: Array | None) -> tuple[Array, tuple]:
     def visit(carry: tuple[Array, ...], pair: Array) -> tuple[tuple[Array, ...], None]:
         row, column = pair
         old_mixed, old_top, old_total = (blocks.get(x, row) for x in carry)
-        scores = blocks.scores(blocks.get(query, row), blocks.get(key, column), row - column)
+        scores = blocks.scores(blocks.get(query, row), blocks.get(key, column), documents, pair)
         top = jnp.maximum(old_top, scores.max(-1, keepdims=True))
         weights = jnp.exp(scores - top)
         fade = jnp.exp(old_top - top)
@@ -83,18 +86,18 @@ def _forward(blocks: _Blocks, query: Array, key: Array, value: Array) -> tuple[A
     (mixed, top, total), _ = lax.scan(visit, start, blocks.pairs(query))
     output = checkpoint_name((mixed / total).astype(query.dtype), RESIDUALS)
     log_total = checkpoint_name(top + jnp.log(total), RESIDUALS)
-    return output, (query, key, value, output, log_total)
+    return output, (query, key, value, documents, output, log_total)
 
 
-def _backward(blocks: _Blocks, saved: tuple[Array, ...], output_grad: Array) -> tuple[Array, ...]:
-    query, key, value, output, log_total = saved
+def _backward(blocks: _Blocks, saved: tuple, output_grad: Array) -> tuple[Array | None, ...]:
+    query, key, value, documents, output, log_total = saved
     mean_grad = jnp.sum(output_grad.astype(jnp.float32) * output, -1, keepdims=True)  # of the weights, by the weights
 
     def visit(grads: tuple[Array, ...], pair: Array) -> tuple[tuple[Array, ...], None]:
         row, column = pair
         queries, outputs_grad = blocks.get(query, row), blocks.get(output_grad, row)
         keys, values = blocks.get(key, column), blocks.get(value, column)
-        weights = jnp.exp(blocks.scores(queries, keys, row - column) - blocks.get(log_total, row))
+        weights = jnp.exp(blocks.scores(queries, keys, documents, pair) - blocks.get(log_total, row))
         weights_grad = _product("bgrqk,bgsk->bgrqs", outputs_grad, values)
         products_grad = weights * (weights_grad - blocks.get(mean_grad, row)) / math.sqrt(query.shape[-1])
         query_grad = blocks.add(grads[0], row, _product("bgrqs,bgsk->bgrqk", products_grad, keys))
@@ -104,22 +107,26 @@ def _backward(blocks: _Blocks, saved: tuple[Array, ...], output_grad: Array) -> 
 
     start = tuple(jnp.zeros_like(x, jnp.float32) for x in (query, key, value))
     grads, _ = lax.scan(visit, start, blocks.pairs(query))
-    return tuple(grad.astype(query.dtype) for grad in grads)
+    return *(grad.astype(query.dtype) for grad in grads), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(blocks: _Blocks, query: Array, key: Array, value: Array) -> Array:
-    return _forward(blocks, query, key, value)[0]
+def _attend(blocks: _Blocks, query: Array, key: Array, value: Array, documents: Array | None) -> Array:
+    return _forward(blocks, query, key, value, documents)[0]
 
 
 _attend.defvjp(_forward, _backward)
 
 
-def attend(query: Array, key: Array, value: Array, window: int | None, block: int) -> Array:
-    """Returns [B, H, T, K] for a query [B, H, T, K], and a key and value [B, G, T, K], all on one device."""
+def attend(
+    query: Array, key: Array, value: Array, window: int | None, documents: Array | None = None, *, block: int
+) -> Array:
+    """Returns [B, H, T, K] for a query [B, H, T, K], a key and value [B, G, T, K] and documents [B, T]."""
     rows, heads, length, width = query.shape
     padding = ((0, 0), (0, 0), (0, -length % block), (0, 0))  # at the end, where no real query sees it
     query, key, value = (jnp.pad(x, padding) for x in (query, key, value))
     grouped = query.reshape(rows, key.shape[1], -1, *query.shape[2:])
-    output = _attend(_Blocks(block, window), grouped, key, value)
+    if documents is not None:
+        documents = jnp.pad(documents[:, None, :, None], padding)[:, None]
+    output = _attend(_Blocks(block, window), grouped, key, value, documents)
     return output.reshape(rows, heads, -1, width)[:, :, :length]

@@ -4,9 +4,11 @@ Shapes are noted as B batch, H heads, G key heads, T time, K head size. Each for
 `attention_<form>`, by which an audit knows it.
 """
 
+import contextlib
+import contextvars
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +16,28 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 
+from workbench.arguments import check_whole, is_array, wrong_type
 from workbench.devices import runtime
+from workbench.errors import WorkbenchError
 from workbench.model.attention import blockwise, fused
 from workbench.sharding.rules import active_mesh, active_spec, constrain
 from workbench.sharding.specs import Axes, axes_of, axes_size
 
 Array = jax.Array
 SHORT_ROW = 512  # up to here, all scores together are no larger than a few blocks
+
+
+_form = contextvars.ContextVar("attention", default="auto")
+
+
+@contextlib.contextmanager
+def use_form(form: str) -> Iterator[None]:
+    """Makes `attention` follow a config's `model.attention` while a model is traced."""
+    token = _form.set(form)
+    try:
+        yield
+    finally:
+        _form.reset(token)
 
 
 def block_size(length: int, platform: str) -> int:
@@ -33,17 +50,20 @@ def is_blockwise(form: str, length: int) -> bool:
     return form == "blockwise" or form == "auto" and length > SHORT_ROW
 
 
-def _plain(query: Array, key: Array, value: Array, window: int | None) -> Array:
+def _plain(query: Array, key: Array, value: Array, window: int | None, documents: Array | None = None) -> Array:
     _, heads, length, head_width = query.shape
     key, value = (jnp.repeat(y, heads // y.shape[1], axis=1) for y in (key, value))
     scores = jnp.matmul(query, key.mT, preferred_element_type=jnp.float32) / math.sqrt(head_width)  # [B, H, T, T]
     visible = jnp.tri(length, dtype=bool)
     if window is not None:
         visible &= ~jnp.tri(length, k=-window, dtype=bool)
+    if documents is not None:
+        visible &= documents[:, None, :, None] == documents[:, None, None, :]
     return jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(query.dtype) @ value
 
 
-def _choose(form: str, query: Array, window: int | None) -> tuple[str, fused.Kernel]:
+def _choose(query: Array, window: int | None) -> tuple[str, fused.Kernel]:
+    form = _form.get()
     device = runtime.target_of(active_mesh())
     length = query.shape[2]
     if form == "auto" and (kernel := fused.find_kernel(device, query, window)):
@@ -69,7 +89,9 @@ def swapped_heads(heads: int, key_heads: int, ways: int) -> tuple[int, int]:
     return heads, math.lcm(key_heads, ways)
 
 
-def _with_whole_rows(run: Callable[..., Array], axes: Axes, query: Array, key: Array, value: Array) -> Array:
+def _with_whole_rows(
+    run: Callable[..., Array], axes: Axes, query: Array, key: Array, value: Array, documents: Array | None
+) -> Array:
     """Each device gives its part of time for all heads, and gets all of time for some, as in DeepSpeed-Ulysses."""
     heads = query.shape[1]
     sent_heads, sent_key_heads = swapped_heads(heads, key.shape[1], lax.axis_size(axes))
@@ -77,49 +99,74 @@ def _with_whole_rows(run: Callable[..., Array], axes: Axes, query: Array, key: A
     padding = ((0, 0), (0, sent_heads - heads), (0, 0), (0, 0))
     padded = (jnp.pad(x, padding) for x in (query, key, value))
     by_heads = [lax.all_to_all(x, axes, split_axis=1, concat_axis=2, tiled=True) for x in padded]
-    mixed = run(*checkpoint_name(by_heads, blockwise.RESIDUALS))  # without remat, nothing is swapped twice
+    if documents is not None:
+        documents = lax.all_gather(documents, axes, axis=1, tiled=True)
+    mixed = run(*checkpoint_name(by_heads, blockwise.RESIDUALS), documents)  # without remat, nothing is swapped twice
     by_time = lax.all_to_all(mixed, axes, split_axis=2, concat_axis=1, tiled=True)
     return checkpoint_name(by_time[:, :heads], blockwise.RESIDUALS)
 
 
-def _attend(form: str, window: int | None, query: Array, key: Array, value: Array) -> Array:
-    name, kernel = _choose(form, query, window)
+def _attend(query: Array, key: Array, value: Array, documents: Array | None, window: int | None) -> Array:
+    name, kernel = _choose(query, window)
 
-    def run(*arrays: Array) -> Array:
+    def run(query: Array, key: Array, value: Array, documents: Array | None) -> Array:
         with jax.named_scope(f"attention_{name}"):
-            return kernel(arrays[0], arrays[1], arrays[2], window)
+            return kernel(query, key, value, window, documents)
 
     mesh = active_mesh()
     if mesh is None:
-        return run(query, key, value)
+        return run(query, key, value, documents)
     sizes = dict(mesh.shape)
     spec = active_spec(query.shape[:3], "batch", "heads", "context")
     time_axes = axes_of(spec[2])
     splits_time = axes_size(sizes, time_axes) > 1
     if name == "plain" and not splits_time:
-        return constrain(run(query, key, value), "batch", "heads", None, None)
+        return constrain(run(query, key, value, documents), "batch", "heads", None, None)
     key_heads = math.lcm(key.shape[1], axes_size(sizes, axes_of(spec[1])))
     key, value = (_repeat_heads(x, key_heads) for x in (key, value))
     local = functools.partial(_with_whole_rows, run, time_axes) if splits_time else run
     is_ours = name in ("plain", "blockwise")  # a fused kernel does not say along which axes its results vary
-    return jax.shard_map(local, mesh=mesh, in_specs=P(*spec), out_specs=P(*spec), check_vma=is_ours)(query, key, value)
+    in_specs = (spec, spec, spec, P(spec[0], spec[2]))
+    return jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=spec, check_vma=is_ours)(
+        query, key, value, documents
+    )
 
 
-def attend(
-    query: Array, key: Array, value: Array, form: str, window: int | None, is_windowed: bool | Array = True
+def _check_shapes(query: Array, key: Array, value: Array, documents: Array | None) -> None:
+    for name, x in {"query": query, "key": key, "value": value}.items():
+        if not is_array(x) or x.ndim != 4:
+            raise wrong_type(
+                f"attention's {name}", "an array of [rows, time, heads, head size]", getattr(x, "shape", x)
+            )
+    rows, time, heads, width = query.shape
+    if key.shape != value.shape or key.shape != (rows, time, key.shape[2], width) or heads % key.shape[2]:
+        raise WorkbenchError(
+            f"attention got a query of {query.shape}, a key of {key.shape} and a value of {value.shape}. The key and "
+            "the value must have the query's shape, or fewer heads that divide the query's."
+        )
+    if documents is not None and getattr(documents, "shape", None) != (rows, time):
+        raise wrong_type("attention's documents", f"an array of {(rows, time)}", getattr(documents, "shape", documents))
+
+
+def attention(
+    query: Array, key: Array, value: Array, documents: Array | None = None, window: int | None = None
 ) -> Array:
-    """Returns [B, H, T, K] for a query [B, H, T, K], and a key and value [B, G, T, K].
+    """Causal attention, in the fastest form that the chip has, and across the mesh axis `context` within a run.
 
     Args:
-      query, key, value: Split as the rules say for `batch`, `heads` and `context`.
-      form: The config's `model.attention`.
-      window: A token sees so many tokens, itself among them, or with None all that came before.
-      is_windowed: A traced scalar in a model where some layers have the window and others do not.
+      query: `[rows, time, heads, head size]`. Scores are divided by the square root of the head size.
+      key, value: The same, or with fewer heads, each of which then serves a group of the query's.
+      documents: `[rows, time]`, such as `batch.documents`. A token sees only those with its own number.
+      window: A token sees so many tokens, itself among them. By default it sees all that came before.
+
+    Returns:
+      An array with the query's shape and dtype.
+
+    Example:
+      >>> mixed = wb.attention(query, key, value, batch.documents)
     """
-    unlimited = functools.partial(_attend, form, None)
-    if window is None or window >= query.shape[2]:
-        return unlimited(query, key, value)
-    limited = functools.partial(_attend, form, window)
-    if is_windowed is True:
-        return limited(query, key, value)
-    return lax.cond(is_windowed, limited, unlimited, query, key, value)
+    _check_shapes(query, key, value, documents)
+    if window is not None and check_whole("attention's window", window) >= query.shape[1]:
+        window = None
+    query, key, value = (x.astype(query.dtype).swapaxes(1, 2) for x in (query, key, value))
+    return _attend(query, key, value, documents, window).swapaxes(1, 2)

@@ -1,7 +1,7 @@
 """JAX's fused attention kernels: cuDNN's on NVIDIA GPUs, and splash attention on TPUs.
 
-Each takes a query [B, H, T, K], and a key and value [B, G, T, K], on one device. JAX's own GPU kernel in Mosaic has no
-causal backward pass.
+Each takes a query [B, H, T, K], a key and value [B, G, T, K] and any documents [B, T], on one device.
+JAX's own GPU kernel in Mosaic has no causal backward pass.
 """
 
 import functools
@@ -16,22 +16,33 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from workbench.devices import runtime
+from workbench.model.attention import blockwise
 from workbench.model.attention.blockwise import RESIDUALS
 
 Array = jax.Array
-Kernel = Callable[[Array, Array, Array, int | None], Array]
+Kernel = Callable[[Array, Array, Array, int | None, Array | None], Array]
 _LANES = 128
 _SPLASH_BLOCK = 512
+_FALLBACK_BLOCK = 512
 
 
-def cudnn(query: Array, key: Array, value: Array, window: int | None) -> Array:
+def cudnn(query: Array, key: Array, value: Array, window: int | None, documents: Array | None = None) -> Array:
+    """JAX gives cuDNN documents only as a mask of all scores, so rows that hold several are taken in blocks."""
+    if documents is not None:
+        whole = functools.partial(cudnn, window=window)
+        in_blocks = functools.partial(
+            blockwise.attend, window=window, documents=documents, block=min(query.shape[2], _FALLBACK_BLOCK)
+        )
+        return jax.lax.cond(jnp.all(documents == documents[:, :1]), whole, in_blocks, query, key, value)
     time_first = (x.swapaxes(1, 2) for x in (query, key, value))
     sides = None if window is None else (window - 1, 0)
     output = jax.nn.dot_product_attention(*time_first, is_causal=True, local_window_size=sides, implementation="cudnn")
     return checkpoint_name(output, RESIDUALS).swapaxes(1, 2)
 
 
-def splash(query: Array, key: Array, value: Array, window: int | None, interpret: bool = False) -> Array:
+def splash(
+    query: Array, key: Array, value: Array, window: int | None, documents: Array | None = None, interpret: bool = False
+) -> Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as kernels
 
     _, heads, length, width = query.shape
@@ -44,7 +55,8 @@ def splash(query: Array, key: Array, value: Array, window: int | None, interpret
         residual_checkpoint_name=RESIDUALS,
         interpret=interpret,
     )
-    return jax.vmap(kernel)(query / math.sqrt(width), key, value)
+    segments = None if documents is None else kernels.SegmentIds(documents, documents)
+    return jax.vmap(kernel)(query / math.sqrt(width), key, value, segments)
 
 
 @functools.cache

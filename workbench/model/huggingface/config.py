@@ -7,7 +7,8 @@ from typing import Any
 
 from workbench.config.model import ModelConfig, RopeScaling
 from workbench.errors import WorkbenchError
-from workbench.model.huggingface.finding import read_json
+from workbench.model.huggingface.families import FAMILIES, SWITCHES, Family
+from workbench.model.huggingface.finding import read_description
 
 _NAMES = {
     "layers": "num_hidden_layers",
@@ -20,41 +21,8 @@ _NAMES = {
     "norm_eps": "rms_norm_eps",
     "tie_embeddings": "tie_word_embeddings",
 }
-_VARIANTS = ("qkv_bias", "out_bias", "mlp_bias", "qk_norm", "sliding_window", "sliding_layers")
+_VARIANTS = (*SWITCHES, "sliding_window", "sliding_layers")
 KEYS = (*_NAMES, *_VARIANTS, "rope_theta", "rope_scaling")  # what a pretrained model decides
-_LLAMA = {
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "num_attention_heads": 32,
-    "num_key_value_heads": None,
-    "head_dim": None,
-    "intermediate_size": 11008,
-    "vocab_size": 32000,
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": False,
-    "max_position_embeddings": 2048,
-}
-_MISTRAL = _LLAMA | {
-    "num_key_value_heads": 8,
-    "intermediate_size": 14336,
-    "max_position_embeddings": 131072,
-    "sliding_window": 4096,
-}
-_QWEN = _LLAMA | {
-    "num_key_value_heads": 32,
-    "intermediate_size": 22016,
-    "vocab_size": 151936,
-    "max_position_embeddings": 32768,
-    "sliding_window": 4096,
-    "max_window_layers": 28,
-}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": _LLAMA,
-    "mistral": _MISTRAL,
-    "ministral": _MISTRAL,  # Mistral with a window in some layers only
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-}
 _IMPLEMENTED: dict[str, tuple] = {
     "hidden_act": ("silu", "swish"),
     "attention_dropout": (0,),
@@ -80,15 +48,15 @@ def _unimplemented(key: str, value: Any, choices: Any = ()) -> WorkbenchError:
     return WorkbenchError(f"The pretrained model has {key}={value!r:.80}, which is not implemented.{instead}")
 
 
-def _family(theirs: dict[str, Any]) -> str:
+def _family(theirs: dict[str, Any]) -> Family:
     classes = theirs.get("architectures") or []
     named = [re.sub("(forcausallm|model)$", "", name.lower()) for name in classes]
     family = theirs.get("model_type") or [*named, "llama"][0]
-    if family not in _DEFAULTS:
-        raise _unimplemented("model_type", family, _DEFAULTS)
-    if not set(named) <= set(_DEFAULTS):
+    if family not in FAMILIES:
+        raise _unimplemented("model_type", family, FAMILIES)
+    if not set(named) <= set(FAMILIES):
         raise _unimplemented("architectures", classes)
-    return "ministral" if family == "mistral" and "layer_types" in theirs else family
+    return FAMILIES["layer_types" in theirs and FAMILIES[family].by_layer or family]
 
 
 def _rope_scaling(theirs: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any] | None:
@@ -113,18 +81,18 @@ def _rope_scaling(theirs: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any
     return scaling
 
 
-def _window(family: str, theirs: dict[str, Any]) -> tuple[int | None, list[int] | None]:
+def _window(family: Family, theirs: dict[str, Any]) -> tuple[int | None, list[int] | None]:
     """Returns the sliding window, and the layers that have it unless all do."""
-    if family == "llama":  # its forward pass ignores a window, but its cache does not
+    if family.window == "no":  # its forward pass ignores a window, but its cache does not
         if theirs.get("sliding_window") is not None:
-            raise _unimplemented("model_type='llama' and sliding_window", theirs["sliding_window"])
+            raise _unimplemented(f"model_type={family.name!r} and sliding_window", theirs["sliding_window"])
         return None, None
-    is_qwen = family.startswith("qwen")
-    window = None if is_qwen and not theirs.get("use_sliding_window") else theirs["sliding_window"]
+    is_off = family.window_switch and not theirs.get(family.window_switch)
+    window = None if is_off else theirs["sliding_window"]
     layers = theirs["num_hidden_layers"]
     types = theirs.get("layer_types")
     if types is None:
-        first = theirs["max_window_layers"] if is_qwen else 0
+        first = theirs["max_window_layers"] if "max_window_layers" in family.defaults else 0
         chosen = [] if window is None else [layer for layer in range(min(layers, 4096)) if layer >= first]
     else:
         if len(types) != layers or not set(types) <= set(_LAYER_TYPES):
@@ -139,7 +107,7 @@ def _window(family: str, theirs: dict[str, Any]) -> tuple[int | None, list[int] 
 
 def _to_ours(written: dict[str, Any]) -> dict[str, Any]:
     family = _family(written)
-    theirs = _DEFAULTS[family] | written
+    theirs = dict(family.defaults) | written
     rope = dict(theirs.get("rope_scaling") or theirs.get("rope_parameters") or {})
     if set(rope) & set(_LAYER_TYPES):
         raise _unimplemented("rope_parameters", rope)
@@ -151,10 +119,7 @@ def _to_ours(written: dict[str, Any]) -> dict[str, Any]:
         ours["head_dim"] = ours["width"] // ours["heads"]
     ours["rope_theta"] = rope.get("rope_theta", theirs.get("rope_theta", 10_000))
     ours["rope_scaling"] = _rope_scaling(theirs, rope)
-    ours["out_bias"] = family in ("llama", "qwen3") and bool(theirs.get("attention_bias"))
-    ours["qkv_bias"] = family == "qwen2" or ours["out_bias"]
-    ours["mlp_bias"] = family == "llama" and bool(theirs.get("mlp_bias"))
-    ours["qk_norm"] = family == "qwen3"
+    ours |= family.read_switches(theirs)
     ours["sliding_window"], ours["sliding_layers"] = _window(family, theirs)
     return ours
 
@@ -165,7 +130,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not path.exists() and (folder / "adapter_config.json").exists():
         raise WorkbenchError(f"{folder} holds an adapter (adapter_config.json). Merge it into its base model first.")
     try:
-        return {f"model.{key}": value for key, value in _to_ours(read_json(path)).items()}
+        return {f"model.{key}": value for key, value in _to_ours(read_description(path)).items()}
     except KeyError as error:
         raise WorkbenchError(f"{path} lacks {error}.") from None
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
@@ -182,23 +147,21 @@ def _rope_keys(scaling: RopeScaling) -> dict[str, Any]:
     return scaling.model_dump(mode="json", include=names, exclude_none=True)
 
 
+def _window_keys(family: Family, config: ModelConfig) -> dict[str, Any]:
+    window = config.sliding_window if any(config.windowed) else None
+    keys: dict[str, Any] = {} if family.window == "no" else {"sliding_window": window}
+    if family.window == "by layer":
+        keys["layer_types"] = [_LAYER_TYPES[flag] for flag in config.windowed]
+    if family.window_switch:
+        keys[family.window_switch] = window is not None
+    return keys
+
+
 def _family_keys(config: ModelConfig) -> dict[str, Any]:
     """Returns the first family that can describe the model, with the keys that only it reads."""
-    window = config.sliding_window if any(config.windowed) else None
-    by_layer = {"sliding_window": window, "layer_types": [_LAYER_TYPES[flag] for flag in config.windowed]}
-    qwen = by_layer | {"use_sliding_window": window is not None}
-    biases = [key for key in ("qkv_bias", "out_bias", "mlp_bias") if getattr(config, key)]
-    if config.qk_norm:
-        if biases in ([], ["qkv_bias", "out_bias"]):
-            return {"model_type": "qwen3", "attention_bias": config.qkv_bias} | qwen
-    elif config.qkv_bias == config.out_bias and not window and config.width % config.heads == 0:
-        return {"model_type": "llama", "attention_bias": config.qkv_bias, "mlp_bias": config.mlp_bias}
-    elif biases == ["qkv_bias"]:
-        return {"model_type": "qwen2"} | qwen
-    elif not biases and len(set(config.windowed)) == 1:
-        return {"model_type": "mistral", "sliding_window": window}
-    elif not biases:
-        return {"model_type": "ministral"} | by_layer
+    for family in FAMILIES.values():
+        if family.can_be(config):
+            return {"model_type": family.name} | family.write_switches(config) | _window_keys(family, config)
     features = [f"model.{key}" for key in _VARIANTS if getattr(config, key)]
     if config.width % config.heads:
         features.append("heads that do not divide the width")
@@ -220,10 +183,20 @@ def _described(config: ModelConfig) -> dict[str, Any]:
     return theirs
 
 
+def _of_pretrained(config: ModelConfig, description: Path) -> dict[str, Any]:
+    """Returns the pretrained model's config.json, with whatever a fork has changed, such as its positions."""
+    theirs = read_description(description / "config.json")
+    if ModelConfig.model_validate(config.model_dump() | _to_ours(theirs)) == config:
+        return theirs
+    ours = {key: value for key, value in _described(config).items() if not key.endswith("_token_id")}
+    outdated = ("rope_parameters", "rope_scaling", "sliding_window", "layer_types", "original_max_position_embeddings")
+    return {key: value for key, value in theirs.items() if key not in outdated} | ours
+
+
 def exported_config(config: ModelConfig, description: Path | None) -> dict[str, Any]:
     """Returns an export's config.json: the pretrained model's, if the run has its `description`."""
-    theirs = read_json(description / "config.json") if description else _described(config)
-    family = theirs.get("model_type") or _family(theirs)
+    theirs = _of_pretrained(config, description) if description else _described(config)
+    family = theirs.get("model_type") or _family(theirs).name
     theirs.pop("transformers_weights", None)
     return theirs | {
         "model_type": family,

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from workbench.errors import WorkbenchError
-from workbench.model.huggingface.finding import find, read_json
+from workbench.model.huggingface.finding import find, read_description
 from workbench.model.huggingface.tensors import EMBEDDING, HEAD, parameters
 
 SINGLE = "model.safetensors"
@@ -27,7 +27,7 @@ def _inside(name: Any, source: Path) -> str:
 
 
 def _weight_map(index: Path) -> dict[str, str]:
-    named = read_json(index).get("weight_map")
+    named = read_description(index).get("weight_map")
     if not named or not isinstance(named, dict):
         raise WorkbenchError(f"{index} has no weight_map.")
     return {key: _inside(file, index) for key, file in named.items()}
@@ -36,7 +36,7 @@ def _weight_map(index: Path) -> dict[str, str]:
 def _locate(name: str, revision: str) -> tuple[list[Path], dict[str, str]]:
     """Returns the files to read, and the file that an index gives for each tensor."""
     config = find(name, revision, ["config.json"], enough=["config.json"]) / "config.json"
-    explicit = read_json(config).get("transformers_weights")
+    explicit = read_description(config).get("transformers_weights")
     entries = [_inside(explicit, config)] if explicit else [INDEX, SINGLE]
     cached = [entry for entry in entries if (config.parent / entry).exists()]
     folder = find(name, revision, entries, enough=cached)

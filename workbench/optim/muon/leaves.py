@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from workbench.arguments import is_whole, wrong_type
 from workbench.devices import runtime
@@ -14,7 +15,7 @@ from workbench.errors import WorkbenchError
 from workbench.optim.muon.checks import check_arrays
 from workbench.optim.muon.plan import Leaf
 from workbench.sharding.rules import leaf_name
-from workbench.sharding.specs import axes_by_dimension, check_spec
+from workbench.sharding.specs import axes_by_dimension, axes_of, axes_size, check_spec, entries_of
 
 
 class MatrixAxes(NamedTuple):
@@ -119,6 +120,16 @@ def _sharding_of(x: Any, given: Any) -> tuple[Any, bool]:
     return (given, False) if given is not None else (typed if kinds else None, bool(kinds))
 
 
+def _where_it_divides(sharding: NamedSharding, shape: Sequence[int]) -> NamedSharding:
+    """A dimension that does not divide is replicated, as it is in a task's state."""
+    entries = entries_of(sharding.spec)
+    if len(entries) > len(shape) or P.UNCONSTRAINED in entries:  # `check_spec` refuses these
+        return sharding
+    sizes = dict(sharding.mesh.shape)
+    kept = [None if size % axes_size(sizes, axes_of(entry)) else entry for entry, size in zip(entries, shape)]
+    return sharding if kept == list(entries) else NamedSharding(sharding.mesh, P(*kept))
+
+
 def target_device(tree: Any, given: Sequence[Any]) -> Any:
     """Returns one of the devices that the leaves of `tree` lie on, by their `given` shardings or their own."""
     leaves = jax.tree.leaves(tree)
@@ -141,7 +152,7 @@ def describe(tree: Any, axes: Sequence[Any], given: Sequence[Any]) -> tuple[tupl
             continue
         if not isinstance(sharding, NamedSharding | None):
             raise WorkbenchError(f"`shardings` holds {sharding!r} for {leaf_name(path)!r}. Give a NamedSharding.")
-        sharding, guess = _sharding_of(x, sharding)
+        sharding, guess = _sharding_of(x, sharding and _where_it_divides(sharding, x.shape))
         guessed |= guess
         spec = axes_by_dimension((), x.ndim)
         if sharding is not None and sharding.mesh.size > 1:

@@ -16,10 +16,8 @@ from workbench.optim.muon.checks import check_arrays, check_setting, check_state
 from workbench.optim.muon.coefficients import STANDARD
 from workbench.optim.muon.leaves import matrix_axes, spread_shardings
 from workbench.optim.muon.plan import MuonPlan
-from workbench.optim.muon.transform import MuonState, ShardedMuon, scale_by_sharded_muon
+from workbench.optim.muon.transform import ShardedMuon, scale_by_sharded_muon
 from workbench.sharding.rules import leaf_name
-
-__all__ = ["MuonState", "ShardedMuon", "sharded_muon"]  # pickled states name MuonState in this module
 
 
 def _at(value: Any, count: Any) -> Any:

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import pydantic
 
+from workbench.disk import write_atomically
 from workbench.errors import WorkbenchError
 from workbench.runs.control.commands import Command
-from workbench.runs.directory.run_directory import RunDirectory, write_atomically
+from workbench.runs.directory.run_directory import RunDirectory
 
 UNHEARD = "The workers that this command was sent to have ended."
 MAX_BYTES = 512  # the leader passes a command on in one small message

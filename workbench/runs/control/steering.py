@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from workbench.errors import RunFailed, WorkbenchError
 from workbench.runs.control.command_queue import UNHEARD, CommandQueue
 from workbench.runs.control.commands import Command
+from workbench.runs.directory import code
 from workbench.runs.directory.run_directory import ACTIVE, RunDirectory, Status
 from workbench.runs.mirror import mirroring
 from workbench.runs.placement import Placement, whole_number
@@ -110,6 +111,12 @@ def make_way(run: RunDirectory, until: int | None) -> bool:
         return True
     if run.store.find_damage(newest):
         return True
+    if edited := code.edited_since(run.events.read()):
+        warnings.warn(
+            f"{' and '.join(edited)} changed after the run reached step {status.step}, and it has nothing more to "
+            "train, so its results are the old code's. Use a new directory to train the new code.",
+            stacklevel=4,
+        )
     mirroring.catch_up(run)  # no trainer will see to it
     return False
 
@@ -127,7 +134,14 @@ def checkpoint(run: RunDirectory) -> None:
 
 def stop(run: RunDirectory) -> None:
     deadline = time.monotonic() + run.config.stop_limit + STOP_MARGIN_SECONDS
-    if send(run, Command("stop"), deadline):
+    try:
+        was_heard = send(run, Command("stop"), deadline)
+    except RunFailed:
+        run.check_in_place()
+        if run.written_status().state not in ACTIVE:
+            raise
+        return  # a trainer that was killed on another host seemed alive until its heartbeat lapsed
+    if was_heard:
         _wait_for_exit(run, deadline)
     elif run.status().state == "paused":  # its workers had left already
         with _writing(run), run.lock("owner"):

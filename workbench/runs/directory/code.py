@@ -26,6 +26,14 @@ def latest_checksums(events: Events) -> dict[str, str]:
     return {path: checksum for event in events for path, checksum in event.get("checksums", {}).items()}
 
 
+def edited_since(events: Events) -> list[str]:
+    """Returns the files that the run last trained with, and that hold something else now."""
+    recorded = [event["checksums"] for event in events if "checksums" in event]
+    last = recorded[-1] if recorded else {}
+    present = hooks.checksums({path: Path(path).read_bytes() for path in last if Path(path).is_file()})
+    return [path for path in present if present[path] != last[path]]
+
+
 def that_trained(kept: dict[str, bytes], references: Iterable[str], events: Events, step: int) -> dict[str, bytes]:
     """Returns the files that trained the checkpoint of `step`, by their present paths.
 

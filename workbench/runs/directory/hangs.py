@@ -18,7 +18,10 @@ Events = Sequence[dict[str, Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Hang:
-    """A step that hung. It is the run's `attempt`-th in a row, with no checkpoint between them."""
+    """A step that hung. It is the run's `attempt`-th in a row, with no checkpoint between them.
+
+    One that is known only from a dump has not been counted, and its `attempt` is 0.
+    """
 
     step: int
     message: str
@@ -58,7 +61,7 @@ def _from_dump(dump: Path, step: int, references: Iterable[str]) -> Hang | None:
         f"Step {step} hung. Worker {worker} was stuck at {frame['file']}:{frame['line']}, in {frame['function']}, "
         f"in a call that let no other thread run. logs/{dump.name} has its stacks."
     )
-    return Hang(step, message, attempt=1)
+    return Hang(step, message, attempt=0)
 
 
 def find(run: Path, events: Events, steps_done: int, references: Iterable[str]) -> Hang | None:

@@ -1,15 +1,15 @@
-"""The run directory's JSON files: small ones that are replaced whole, and logs that grow by a line at a time."""
+"""The run directory's logs: JSON that grows by a line at a time, and the output of processes."""
 
 import contextlib
 import itertools
 import json
 import os
 import threading
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from workbench.disk import write_atomically
 from workbench.errors import WorkbenchError
 
 _SAMPLE_BLOCKS = 24
@@ -17,30 +17,6 @@ _BLOCK_BYTES = 64 * 1024
 _LINES_AT_ONCE = 4096
 _SHOWN_LINES = 3
 _SHOWN_CHARACTERS = 1000
-
-
-def write_atomically(path: Path, text: str, durable: bool = False) -> None:
-    """Replaces a file so that a reader sees the old text or the new. If `durable`, a power cut leaves one too."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise WorkbenchError(f"{path} is damaged: {error}") from None
-    if not isinstance(content, dict):
-        raise WorkbenchError(f"{path} is damaged: it holds no JSON object.")
-    return content
 
 
 def last_error(output: Path, start: int = 0) -> str:

@@ -15,10 +15,12 @@ from workbench.arguments import expand_home
 from workbench.checkpoints.store import CheckpointStore
 from workbench.compat.stray_arrays import gather_strays
 from workbench.config.sections import Config
+from workbench.disk import read_json, write_atomically
 from workbench.errors import RunFailed, WorkbenchError
 from workbench.runs.control.commands import Command
 from workbench.runs.directory import hangs, locks, stored_config
-from workbench.runs.directory.logs import Log, last_error, read_json, write_atomically
+from workbench.runs.directory.logs import Log, last_error
+from workbench.training.kind import TaskKind, kind_of
 from workbench.units import format_count
 
 FORMAT = 2
@@ -46,6 +48,7 @@ class Status:
       capacity: How many devices those processes can reach.
       platform: JAX's name for the devices. On "cpu" they are virtual.
       updated: When this was written, in seconds since 1970.
+      lacks_devices: Whether a run that is starting has too few devices to do so.
     """
 
     __pydantic_config__ = pydantic.ConfigDict(extra="forbid")
@@ -61,12 +64,12 @@ class Status:
     capacity: int | None = dataclasses.field(default=None, repr=False)
     platform: str | None = dataclasses.field(default=None, repr=False)
     updated: float = dataclasses.field(default=0.0, repr=False)
+    lacks_devices: bool = dataclasses.field(default=False, repr=False)
 
     @property
     def phase(self) -> str:
         """The state, or "waiting for devices" while a run cannot start for want of them."""
-        waits = self.state == "starting" and re.match(r"Waiting for [\d,]+ device", self.message)
-        return WAITING if waits else self.state
+        return WAITING if self.state == "starting" and self.lacks_devices else self.state
 
     def describe(self, steps: int) -> str:
         """Returns a sentence about a run of `steps` steps."""
@@ -89,8 +92,8 @@ def _read_record(folder: Path) -> dict[str, Any]:
     for key, kind in {"format": int, "id": str}.items():
         if not isinstance(record.get(key), kind):
             raise WorkbenchError(f"{folder / 'run.json'} is damaged: it has no {key}. Put back a copy of it.")
-    for key, kind in {"config": dict, "overridden": list}.items():
-        if key in record and not isinstance(record[key], kind):
+    for key in ("config", "code"):
+        if not isinstance(record.get(key, {}), dict):
             raise WorkbenchError(f"{folder / 'run.json'} is damaged: its {key} is wrong. Put back a copy of it.")
     return record
 
@@ -135,6 +138,11 @@ class RunDirectory:
         self.metrics = Log(self.path / "metrics.jsonl", {"step": int})
         self.events = Log(self.path / "events.jsonl", {"step": int, "event": str, "time": float | int})
 
+    @property
+    def kind(self) -> TaskKind:
+        """What the run trains."""
+        return kind_of(self.config)
+
     def reload_config(self) -> Config:
         """Takes up edits to `config.yaml`, before training. One that changes the experiment is refused."""
         self.check_in_place()
@@ -143,7 +151,7 @@ class RunDirectory:
         return self.config
 
     def recorded(self, key: str) -> Any:
-        """Returns what `run.json` says of the corpus."""
+        """Returns what the task recorded in `run.json`."""
         if key not in self.record:
             raise WorkbenchError(f"{self.path / 'run.json'} is damaged: it has no {key}. Put back a copy of it.")
         return self.record[key]
@@ -188,6 +196,11 @@ class RunDirectory:
         """Goes on with a lock that the parent process has handed to this one."""
         self._locks.append(locks.Lock.inherit(self.path / f"{role}.lock"))
         return self._locks[-1]
+
+    def release_locks(self) -> None:
+        """Lets other hosts see at once that this process is leaving."""
+        for lock in self._locks:
+            lock.close()
 
     def _is_flocked(self) -> bool:
         return any(locks.is_flocked(self.path / f"{role}.lock") for role in _ROLES)
@@ -247,24 +260,28 @@ class RunDirectory:
 
     def wants_retry(self) -> bool:
         """Returns whether the workers have left after a hang, with retries to spare, for their launcher to restart."""
-        return self.written_status().state in ACTIVE and not self.alive and self.find_hang() is not None
+        is_counted = (hang := self.find_hang()) is not None and hang.attempt > 0
+        return is_counted and self.written_status().state in ACTIVE and not self.alive
 
     def update_status(self, **changes: Any) -> None:
         status = dataclasses.replace(self.written_status(), **changes, updated=time.time())
-        write_atomically(self.path / "status.json", json.dumps(dataclasses.asdict(status)))
+        values = dataclasses.asdict(status)
+        if not status.lacks_devices:  # the first release of format 2 refuses this key
+            del values["lacks_devices"]
+        write_atomically(self.path / "status.json", json.dumps(values))
 
     def set_state(self, state: str, message: str = "", **changes: Any) -> None:
         """Changes the state, and logs the change as an event."""
         step = changes.get("step", self.written_status().step)
         self.log_event(state, step, **({"message": message} if message else {}))
-        self.update_status(state=state, message=message, **changes)
+        self.update_status(state=state, message=message, lacks_devices=False, **changes)
 
     def note_wait(self, least: int, available: int) -> str:
-        """Records that the run waits for devices, and returns the message, by which `Status.phase` knows it."""
+        """Records that the run waits for devices, and returns the message."""
         message = f"Waiting for {format_count(least, 'device')}, with {available} available."
         if (status := self.written_status()).message != message:
             self.log_event("waiting", status.step, message=message)
-            self.update_status(message=message)
+            self.update_status(message=message, lacks_devices=True)
         return message
 
     def reserve_space(self) -> None:

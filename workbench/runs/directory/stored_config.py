@@ -4,16 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from workbench.compat.old_configs import as_created
 from workbench.config import settings
 from workbench.config.sections import HOOK_KEYS, Config
+from workbench.disk import write_atomically
 from workbench.errors import WorkbenchError
 from workbench.runs.directory import code
-from workbench.runs.directory.logs import write_atomically
+from workbench.training.kind import Changes, kind_of
 
-Changes = dict[str, tuple[Any, Any]]
-DATA_LOCATIONS = {"data.path", "data.validation_path"}
 # The first release of format 2 refuses these keys. They are stored only where they are used.
 _LATER_KEYS = {"elastic": ("step_timeout_seconds", "stop_timeout_seconds")}
 
@@ -28,8 +26,7 @@ def _stored_values(config: Config) -> dict[str, Any]:
 
 
 def write_config(folder: Path, config: Config, record: dict[str, Any]) -> None:
-    values = _stored_values(config)
-    text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)
+    text = settings.format_yaml(_stored_values(config))
     write_atomically(folder / "config.yaml", text, durable=True)
     write_record(folder, config, record)
 
@@ -37,15 +34,6 @@ def write_config(folder: Path, config: Config, record: dict[str, Any]) -> None:
 def write_record(folder: Path, config: Config, record: dict[str, Any]) -> None:
     pinned = record | {"config": _stored_values(config)}
     write_atomically(folder / "run.json", json.dumps(pinned, indent=1), durable=True)
-
-
-def as_created(config: Config, record: dict[str, Any]) -> Config:
-    """Returns what `config` meant to the release that created the run."""
-    if record["format"] == 1:
-        config = config.override({"model.attention": "plain", "train.whole_logits": True})
-    if record["format"] == 1 and config.optimizer.ns_dtype == "float16":
-        return config.override({"optimizer.ns_form": "plain"})
-    return config
 
 
 def pinned_config(folder: Path, record: dict[str, Any]) -> Config | None:
@@ -58,7 +46,9 @@ def pinned_config(folder: Path, record: dict[str, Any]) -> Config | None:
 def differences(old: Config, new: Config) -> Changes:
     """Returns the keys in which two experiments differ, with both values."""
     before, after = old.experiment(), new.experiment()
-    return {key: (before[key], after[key]) for key in before if before[key] != after[key]}
+    changes = {key: (before[key], after[key]) for key in before if before[key] != after[key]}
+    # An earlier release stored an option of 1e-8 as text.
+    return {key: (old, new) for key, (old, new) in changes.items() if settings.with_numbers(old, str) != new}
 
 
 def without_moved_code(folder: Path, record: dict[str, Any], changes: Changes) -> Changes:
@@ -87,8 +77,7 @@ def read_config(folder: Path, record: dict[str, Any]) -> Config:
     if missing := _missing_keys(values, pinned):
         raise WorkbenchError(f"{path} has been cut short: it lacks {', '.join(missing)}. {remedy}")
     edits = without_moved_code(folder, record, differences(pinned, config)) if pinned else {}
-    if not config.train.task:  # the corpus may move, since its fingerprint is checked
-        edits = {key: change for key, change in edits.items() if key not in DATA_LOCATIONS}
+    edits = {key: change for key, change in edits.items() if key not in kind_of(config).checked_keys}
     if edits:
         changes = "; ".join(f"{key} was {old!r} and is now {new!r}" for key, (old, new) in edits.items())
         raise WorkbenchError(

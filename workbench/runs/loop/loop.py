@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -14,8 +15,6 @@ import jax
 from jax.sharding import Mesh
 
 from workbench.config import hooks
-from workbench.language.build import build_program
-from workbench.language.pinned_data import open_batches
 from workbench.runs.control.command_queue import CommandQueue
 from workbench.runs.control.commands import Command
 from workbench.runs.directory.recovery import load_state
@@ -24,6 +23,7 @@ from workbench.runs.loop.placed import Placed
 from workbench.runs.loop.recorder import Recorder
 from workbench.runs.loop.saves import Saves
 from workbench.runs.watchdog.dispatch import Dispatcher
+from workbench.runs.watchdog.escapes import Stalled
 from workbench.runs.watchdog.stacks import line_of_function
 from workbench.runs.watchdog.watchdog import Watchdog
 from workbench.runs.workers.group import Group
@@ -83,7 +83,7 @@ class Loop:
         self._ended_by: Command | None = None
         self._move: moves.Move | None = None
         self._trace: _Trace | None = None
-        self._corpus = functools.cache(functools.partial(open_batches, self.run))
+        self._kind = self.run.kind
         self._place = functools.lru_cache(KEPT_PLACEMENTS)(self._new_placement)
         self._compiler = concurrent.futures.ThreadPoolExecutor(1, "resize")
         self._record = Recorder(self.run, group.leader, progress)
@@ -113,7 +113,7 @@ class Loop:
             finally:
                 self._dispatcher.close()
                 self._saves.close()  # a save of an earlier, good step still completes
-                self._compiler.shutdown(cancel_futures=True)
+                self._compiler.shutdown(wait=not isinstance(sys.exception(), Stalled), cancel_futures=True)
                 self._record.close()
                 self._end_trace()
 
@@ -137,16 +137,18 @@ class Loop:
                 signal.signal(number, handler)
 
     def _set_state(self, state: str, message: str = "") -> None:
+        self._watchdog.check()
         self._paused_at = time.monotonic() if state == "paused" else None
         self._record.state(state, self.step, self._until, message)
 
     def _new_placement(self, mesh: Mesh) -> Placed:
-        program = build_program(self.config, mesh, self._corpus, self._watchdog.watching)
+        program = self._kind.build(self.config, mesh, self.run, self._watchdog.watching)
         return Placed(program, self._watchdog, self._dispatcher)
 
     def _prepare(self, mesh: Mesh, rehearse: bool) -> None:
         began = time.perf_counter()
         self._placed = self._place(mesh)  # first, so that a mistake in the user's code touches no checkpoint
+        self._record.pin_data(self._placed.program)
         saved = self._saves.choose()
         self.step = saved or 0
         self._placed.state = jax.block_until_ready(load_state(self.run, self._placed.program, saved))
@@ -154,14 +156,14 @@ class Loop:
         if rehearse:
             self.group.meet("restore and compile")
             self._placed.rehearse(self.step + 1)
+        self._watchdog.check()
         self._record.begin(self.step)  # only now, so that a failure to load drops no metrics
         self._saves.begin()
         self._record.event("compiled", self.step, seconds=time.perf_counter() - began)
         self.group.meet("restore and compile")
         self._record.placement(self._placed, self.group.size, self.step)
         self._watchdog.placed(mesh.size, self.run.metrics.recent())
-        if self.config.train.task:
-            self._watchdog.step_line = line_of_function(self._placed.program.task.step)
+        self._watchdog.step_line = line_of_function(self._placed.program.task.step)
         edited = self._record.note_code(self.step, self._placed.code)
         if self._until is not None and self._until <= self.step < self.config.train.steps:
             self._pause()
@@ -179,6 +181,7 @@ class Loop:
         self._has_only_stepped = not (evaluates or saves or self._trace)
         if evaluates:
             metrics = _with_held_out(metrics, self._placed.evaluate())
+        self._watchdog.check()
         self.run.check_in_place()
         self.step = number
         self._record.metrics(number, metrics, self._placed)

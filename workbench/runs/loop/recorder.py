@@ -10,12 +10,14 @@ import jax
 
 from workbench.config import hooks
 from workbench.devices import runtime
+from workbench.disk import write_atomically
+from workbench.errors import WorkbenchError
 from workbench.runs.directory import code, stored_config
-from workbench.runs.directory.logs import write_atomically
 from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.loop.event_files import EventFiles
 from workbench.runs.loop.placed import Placed
 from workbench.runs.loop.progress import Progress
+from workbench.training.program import Program
 
 
 class Recorder:
@@ -59,6 +61,20 @@ class Recorder:
         run.metrics.rewrite(kept)
         if self._event_files:
             self._event_files.start(kept)
+
+    def pin_data(self, program: Program) -> None:
+        """Records the fingerprint of a task's data, and refuses another. Every process checks the data that it sees."""
+        if program.task.fingerprint is None:
+            return
+        found = str(program.call(program.task.fingerprint))
+        pinned = next((event["fingerprint"] for event in self._run.events.read() if "fingerprint" in event), None)
+        if pinned is None:
+            self.event("pinned", self._run.written_status().step, fingerprint=found)
+        elif found != pinned:
+            raise WorkbenchError(
+                f"The task's data has changed: its fingerprint was {pinned!r:.80} and is now {found!r:.80}. "
+                "Put it back, or fork the run."
+            )
 
     def note_code(self, step: int, sources: dict[str, bytes]) -> str:
         """Records the checksums of the user's files. Returns a warning if one has changed, or else ""."""

@@ -5,8 +5,8 @@ import time
 from typing import Any
 
 from workbench.checkpoints.arrays import Saver
-from workbench.checkpoints.manifest import flush
 from workbench.checkpoints.peers import Peers
+from workbench.disk import flush
 from workbench.runs.directory.recovery import choose_start
 from workbench.runs.loop.placed import Placed
 from workbench.runs.loop.recorder import Recorder

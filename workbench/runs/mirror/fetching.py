@@ -6,9 +6,8 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from workbench.checkpoints.manifest import flush
 from workbench.config.mirror_url import check_url
-from workbench.data import files
+from workbench.disk import flush
 from workbench.errors import WorkbenchError
 from workbench.runs import inputs
 from workbench.runs.directory import code
@@ -94,13 +93,8 @@ def _find_missing_inputs(run: RunDirectory) -> Iterator[str]:
             )
         elif copy.is_file() and checksum(copy) != checksum(file):
             yield f"{file} differs from the file that the run trained with, which is {copy}."
-    for key, paths in {
-        "data.path": run.config.data.path,
-        "data.validation_path": run.config.data.validation_path,
-    }.items():
-        for path in paths:
-            if not files.matches(Path(path)):
-                yield (
-                    f"The run reads {path}, which is not on this machine and is not mirrored. Put it there, or give "
-                    f"its new place: workbench train DIR/config.yaml DIR {key}=PATH"
-                )
+    for key, path in run.kind.missing_inputs(run.config):
+        yield (
+            f"The run reads {path}, which is not on this machine and is not mirrored. Put it there, or give "
+            f"its new place: workbench train DIR/config.yaml DIR {key}=PATH"
+        )

@@ -7,13 +7,13 @@ checkpoint, and a writer that has lost its claim spoils nothing before it notice
 import contextlib
 import dataclasses
 import hashlib
-import json
 import re
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from workbench.checkpoints.store import prunable
+from workbench.disk import seal, unseal
 from workbench.errors import WorkbenchError
 from workbench.runs.mirror.remote_files import Absent, RemoteFiles
 
@@ -74,18 +74,6 @@ def _parse_claims(names: Sequence[str]) -> list[int]:
     return [int(match[1]) for name in names if (match := _CLAIM.fullmatch(name))]
 
 
-def _seal(content: object) -> bytes:
-    digest = checksum(json.dumps(content, sort_keys=True).encode())
-    return json.dumps({"content": content, "sha256": digest}, sort_keys=True).encode()
-
-
-def _unseal(text: bytes) -> dict:
-    content = json.loads(text)["content"]
-    if _seal(content) != text:
-        raise ValueError("its checksum is wrong")
-    return content
-
-
 def _stays_inside(name: str) -> bool:
     path = PurePosixPath(name)
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and "\0" not in name
@@ -105,13 +93,13 @@ class Mirror:
             return None
         text = self._files.read(f"claims/claim{number}")
         try:
-            return Claim(**_unseal(text))
+            return Claim(**unseal(text))
         except (ValueError, KeyError, TypeError):
             return Claim(number)
 
     def take(self, claim: Claim) -> bool:
         """Makes a claim, and returns False if its number is taken."""
-        return self._files.create(f"claims/claim{claim.number}", _seal(dataclasses.asdict(claim)))
+        return self._files.create(f"claims/claim{claim.number}", seal(dataclasses.asdict(claim)))
 
     def uploads(self) -> list[Upload]:
         """Returns the uploads that were completed, by step."""
@@ -121,7 +109,16 @@ class Mirror:
         """Returns the completed uploads whose pieces have not been deleted since."""
         completed = self.uploads()
         with_pieces = set(_parse_uploads(self._files.names("uploads"), ""))
-        return [upload for upload in completed if upload in with_pieces]
+        whole = [upload for upload in completed if upload in with_pieces]
+        with_shared = set(_parse_claims(self._files.names("shared")))
+        last_of_claims = {upload.claim: upload for upload in whole if upload.claim not in with_shared}
+        broken = {claim for claim, upload in last_of_claims.items() if self._shares_pieces(upload)}
+        return [upload for upload in whole if upload.claim not in broken]
+
+    def _shares_pieces(self, upload: Upload) -> bool:
+        with contextlib.suppress(Damaged):
+            return any(piece.shared for pieces in self.read_manifest(upload).values() for piece in pieces)
+        return False
 
     def lacks(self, upload: Upload, pieces: Iterable[Piece]) -> list[Piece]:
         """Returns those of an upload's `pieces` that are not there."""
@@ -152,7 +149,7 @@ class Mirror:
         """Writes the manifest, which makes the upload count."""
         listed = {name: [dataclasses.asdict(piece) for piece in pieces] for name, pieces in files.items()}
         content = {"format": FORMAT, "upload": upload.name, "files": listed}
-        self._files.create(f"manifests/{upload.name}.json", _seal(content))
+        self._files.create(f"manifests/{upload.name}.json", seal(content))
 
     def read_manifest(self, upload: Upload) -> dict[str, list[Piece]]:
         """Returns the pieces of each file, by its path in the run directory."""
@@ -161,7 +158,7 @@ class Mirror:
         except Absent:
             raise Damaged("its manifest is missing") from None
         try:
-            content = _unseal(text)
+            content = unseal(text)
             if (written := content["format"]) == FORMAT:
                 files = {name: [Piece(**piece) for piece in pieces] for name, pieces in content["files"].items()}
                 are_checksums = all(_SHA256.fullmatch(piece.sha256) for pieces in files.values() for piece in pieces)

@@ -5,8 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from workbench.checkpoints.manifest import flush
-from workbench.runs.directory.run_directory import RunDirectory, write_atomically
+from workbench.disk import flush, write_atomically
+from workbench.runs.directory.run_directory import RunDirectory
 
 STATE = "mirror.json"
 

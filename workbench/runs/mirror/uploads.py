@@ -117,6 +117,8 @@ class Uploader:
         if (newest := read_state(self._run).step) is not None and newest not in self._there:
             lost.add(newest)
             self._note(step=max(self._confirmed, default=None))
+        if lost:
+            self._forget_shared()
         return lost
 
     def send(self, step: int) -> bool:
@@ -201,7 +203,7 @@ class Uploader:
 
     def _put_run_files(self, upload: Upload) -> dict[str, list[Piece]]:
         root = self._run.path
-        for file in [root / "corpus.txt", *sorted(root.glob("pretrained/**/*")), *sorted(root.glob("tokenizer/**/*"))]:
+        for file in sorted(file for pattern in self._run.kind.copied_inputs for file in root.glob(pattern)):
             name = file.relative_to(root).as_posix()
             if file.is_file() and name not in self._shared:
                 self._shared[name] = [self._mirror.put(upload, file, shared=True)]

@@ -7,13 +7,12 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import IO, Any, Literal, NoReturn, Self
 
 from workbench.errors import WorkbenchError
 from workbench.runs.control.command_queue import CommandQueue
 from workbench.runs.directory import hangs
-from workbench.runs.directory.locks import Lock
 from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.watchdog.watchdog import Stall
 
@@ -70,6 +69,7 @@ class Exit:
         for descriptor in (self._signals, wakeup):
             os.set_blocking(descriptor, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))  # a data loader's signals are not ours
         signal.signal(signal.SIGTSTP, _suspend)
 
     @property
@@ -116,13 +116,12 @@ class Stalled(BaseException):
 
 
 class Interrupt:
-    """Raises `Stalled` on the thread that builds it. If that does not respond, it lets go of the run's `locks`."""
+    """Raises `Stalled` on the thread that builds it. If that does not respond, it lets go of the run."""
 
     terminated = False  # the loop's own handler tells the watchdog
 
-    def __init__(self, run: RunDirectory, locks: Sequence[Lock]):
+    def __init__(self, run: RunDirectory):
         self._run = run
-        self._locks = locks
         self._thread = threading.get_ident()
         self._is_main = threading.current_thread() is threading.main_thread()  # only that one takes signals
         self._pending: Stalled | None = None
@@ -153,8 +152,7 @@ class Interrupt:
         self._pending = Stalled(outcome, message, stall.on_devices)
         if now > self._first_sent + BACKSTOP_SECONDS:
             self._is_abandoned = True
-            for lock in self._locks:
-                lock.close()
+            self._run.release_locks()
         elif self._is_main:
             signal.pthread_kill(self._thread, _INTERRUPT)
 
@@ -162,6 +160,8 @@ class Interrupt:
         return contextlib.nullcontext()
 
     def check(self) -> None:
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        if not self._is_abandoned:  # or else the run may be another trainer's, and this thread must never write again
+            self._pending = None
         if pending:
             raise pending

@@ -50,9 +50,11 @@ def line_of_callback(trainer: int, users_files: Collection[str]) -> str | None:
 
 
 def line_of_function(function: Callable[..., Any]) -> str | None:
-    """Returns where a function is defined."""
+    """Returns where a function is defined, if it is the user's."""
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return code and f"{code.co_filename}:{code.co_firstlineno}"
+    if code is None or Path(code.co_filename).is_relative_to(_PACKAGE):
+        return None
+    return f"{code.co_filename}:{code.co_firstlineno}"
 
 
 class CallbackErrors(logging.Handler):

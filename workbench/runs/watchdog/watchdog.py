@@ -70,6 +70,7 @@ class _Watch:
     on_devices: bool
     limit: float
     waited: float = 0.0
+    excused: float = 0.0
     waited_since_error: float = 0.0
 
 
@@ -169,6 +170,7 @@ class Watchdog:
         while not self._closing.wait(_TICK_SECONDS):
             now = time.monotonic()
             if stall := self._tick(min(now - last, _LONGEST_TICK_SECONDS)):
+                self._must_stop |= stall.stopping  # the command is about to be answered
                 self._escape.leave(stall)
             last = now
 
@@ -182,7 +184,10 @@ class Watchdog:
     def _tick(self, seconds: float) -> Stall | None:
         self._stopping_for = self._stopping_for + seconds if self._is_stopping() else 0
         if watch := self._watch:
-            watch.waited += 0 if self.is_excused() and not self._stopping_for else seconds
+            if self.is_excused() and not self._stopping_for and watch.excused < UNMEASURED_STEP_SECONDS:
+                watch.excused += seconds
+            else:
+                watch.waited += seconds
             watch.waited_since_error += seconds * bool(self._callbacks.errors)
             if message := self._find_hang(watch):
                 return self._stall(message, watch.step, watch.on_devices)

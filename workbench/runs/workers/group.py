@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from workbench.compat import private_jax
 from workbench.devices import cluster
 from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.workers.roll_call import Member, RollCall
@@ -47,7 +48,7 @@ class Group:
         if self.size == 1:
             return failure
         self._attempts += 1
-        store = cluster.key_value_store()
+        store = private_jax.key_value_store()
         key = f"workbench/attempt/{self._attempts}"
         store.key_value_set(f"{key}/{self.rank}", json.dumps(failure and f"Worker {self.rank}: {failure[:4000]}"))
         patience_ms = 1000 * (_FAILURE_SECONDS if failure else cluster.FOREVER_SECONDS)

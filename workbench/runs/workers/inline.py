@@ -31,12 +31,11 @@ from workbench.runs.workers.group import Group
 from workbench.sharding.mesh import with_auto_axes
 
 
-def _hand_over(
-    run: RunDirectory, mesh: Mesh, owner: Lock, writer: Lock, outcome: Outcome, terminated: bool
-) -> NoReturn:
+def _hand_over(run: RunDirectory, mesh: Mesh, owner: Lock, outcome: Outcome, terminated: bool) -> NoReturn:
     """Leaves the retries to a supervisor. This process becomes one that follows it, and so frees the devices."""
     sys.stdout.flush()
     if outcome != "retry":
+        run.release_locks()
         os._exit(1 if outcome == "failed" else 128 + signal.SIGTERM if terminated else 0)
     status = run.written_status()  # it may have been resized
     is_placed = status.state == "running"
@@ -45,7 +44,7 @@ def _hand_over(
     )
     run.set_state("starting", supervisor.RESTARTING, launcher="local", capacity=None, **placement.as_status())
     supervisor.start_process(run, placement, owner)
-    writer.close()
+    run.release_locks()
     os.execv(sys.executable, python_command("workbench", "follow", str(run.path)))
 
 
@@ -82,12 +81,12 @@ def _train_with_retries(
 
 
 def _train_on(run: RunDirectory, mesh: Mesh, until: int | None, progress: bool, owns_process: bool) -> None:
-    with run.lock("owner") as owner, run.lock("writer") as writer, reporting_failure(run, final=True):
+    with run.lock("owner") as owner, run.lock("writer"), reporting_failure(run, final=True):
 
         def make_escape() -> contextlib.AbstractContextManager[Escape]:
             if owns_process:
-                return contextlib.nullcontext(Exit(run, 0, functools.partial(_hand_over, run, mesh, owner, writer)))
-            return Interrupt(run, [writer, owner])
+                return contextlib.nullcontext(Exit(run, 0, functools.partial(_hand_over, run, mesh, owner)))
+            return Interrupt(run)
 
         CommandQueue(run).begin()
         hangs.forget_dumps(run.path)

@@ -32,7 +32,9 @@ class Relaunch:
 
     def _aim(self, placement: Placement, until: int | None, message: str) -> None:
         self.placement = placement
-        self._run.update_status(state="starting", message=message, until=until, capacity=None, **placement.as_status())
+        self._run.update_status(
+            state="starting", message=message, lacks_devices=False, until=until, capacity=None, **placement.as_status()
+        )
 
     @property
     def placed(self) -> bool:
@@ -43,6 +45,7 @@ class Relaunch:
         before = self._before
         self.failure = f"The run cannot move to {self.placement.mesh}, and stays on {before.mesh}. {cause}"
         self._run.log_event("refused", before.step, message=self.failure)
+        self._run.log_event("starting", before.step)
         self._aim(Placement(str(before.mesh), before.devices, before.processes), before.until, self.failure)
 
     def answer(self) -> None:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from workbench.devices import cluster
+from workbench.disk import write_atomically
 from workbench.errors import RunFailed
 from workbench.runs.directory.locks import BEAT_SECONDS, is_flocked, take_flock
-from workbench.runs.directory.logs import write_atomically
 
 STAGES = ("start", "verify the data and checkpoint", "restore and compile")
 Member = dict[str, Any]

@@ -92,7 +92,8 @@ def _wait_for_more_devices(run: RunDirectory, elastic: bool) -> None:
         raise RunFailed(f"The group has {jax.device_count()} devices, and elastic.min_devices is {least}. Add workers.")
 
 
-def _exit_after_stall(supervised: bool, outcome: Outcome, terminated: bool) -> NoReturn:
+def _exit_after_stall(run: RunDirectory, supervised: bool, outcome: Outcome, terminated: bool) -> NoReturn:
+    run.release_locks()
     if supervised or outcome == "retry":
         os._exit(hangs.EXIT_CODE)
     os._exit(FINAL_ERROR if outcome == "failed" else 128 + signal.SIGTERM if terminated else 0)
@@ -130,7 +131,7 @@ def work(
         launch = os.environ.get("MASTER_PORT", "")
         group.enrol(launch, [per_process, sizes, until], [gpu.uuid for gpu in visible], wait=elastic)
         stack.enter_context(reporting_failure(run, final=group.leader and not supervised, retried=elastic))
-        escape = Exit(run, rank, functools.partial(_exit_after_stall, supervised))
+        escape = Exit(run, rank, functools.partial(_exit_after_stall, run, supervised))
         watchdog = Watchdog(run, rank, size, escape).__enter__()  # to the end, since leaving a group can hang too
         members = group.meet("start")
         if group.leader and not all(member.get("locked", True) for member in members):

@@ -6,21 +6,52 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from workbench.arguments import is_array
 from workbench.errors import WorkbenchError
+from workbench.sharding.rules import leaf_name
+from workbench.sharding.specs import notation
 
 Keys = tuple[str, ...]
+MAX_LISTED = 20
 
 
 def keys_of(path: Sequence[Any]) -> Keys:
+    """Returns a pytree path as Orbax records it."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+def describe_array(x: Any) -> str:
+    """Returns an array's dtype and shape, such as `f32[2, 3]`."""
+    return notation(x.dtype, x.shape, [()] * len(x.shape))
+
+
+def refuse_if_any(problems: Sequence[str]) -> None:
+    """Raises an error that lists where a checkpoint and its target differ, if they do."""
+    if problems:
+        more = f"; and {len(problems) - MAX_LISTED} more" if len(problems) > MAX_LISTED else ""
+        raise WorkbenchError(f"The checkpoint does not match its target: {'; '.join(problems[:MAX_LISTED])}{more}.")
+
+
+def is_key(x: Any) -> bool:
+    """Returns whether `x` is a typed random key, or stands for one."""
+    return is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def check_matches(saved: Any, target: Any) -> None:
+    """Raises an error that names the leaves where a checkpoint's metadata and its whole target differ."""
+    have, want = ({leaf_name(at): x for at, x in jax.tree.leaves_with_path(tree)} for tree in (saved, target))
+    problems = [f"{name} is not in the checkpoint" for name in want if name not in have]
+    problems += [f"{name} is not in the target" for name in have if name not in want]
+    for name in want:
+        if all(getattr(x, "shape", None) is not None for x in (have.get(name), want[name])):
+            old, new = describe_array(have[name]), describe_array(want[name])
+            if old != new:
+                problems.append(f"{name} is {old} in the checkpoint and {new} in the target")
+    refuse_if_any(problems)
 
 
 def _as_plain_array(x: Any) -> Any:
-    if not _is_key(x):
+    if not is_key(x):
         return x
     if isinstance(x, jax.Array):
         return jax.random.key_data(x)
@@ -51,6 +82,6 @@ def fetch(stored: dict[str, Any], keys: Keys, like: jax.ShapeDtypeStruct) -> jax
     node: Any = stored
     for key in keys:
         node = node[key]
-    if not _is_key(like):
+    if not is_key(like):
         return node
     return jax.device_put(jax.random.wrap_key_data(node, dtype=like.dtype), like.sharding)

@@ -1,0 +1,35 @@
+# The public names. lazy_loader reads this file, and so do type checkers.
+
+from .allreduce.algorithms import all_reduce as all_reduce
+from .allreduce.measure import load_workload as load_workload
+from .allreduce.measure import measure_all_reduce as measure_all_reduce
+from .allreduce.record import load_all_reduce as load_all_reduce
+from .audits.audit import audit as audit
+from .checkpoints.foreign.restore import inspect_checkpoint as inspect_checkpoint
+from .checkpoints.foreign.restore import restore_checkpoint as restore_checkpoint
+from .config.sections import load_config as load_config
+from .devices.hardware import Hardware as Hardware
+from .devices.runtime import setup as setup
+from .errors import RunFailed as RunFailed
+from .errors import WorkbenchError as WorkbenchError
+from .language.estimate.predictions import estimate as estimate
+from .language.estimate.predictions import rank_meshes as rank_meshes
+from .model.attention.forms import attention as attention
+from .model.batch import Batch as Batch
+from .optim.muon.leaves import MatrixAxes as MatrixAxes
+from .optim.muon.optimizer import sharded_muon as sharded_muon
+from .optim.muon.transform import scale_by_sharded_muon as scale_by_sharded_muon
+from .runs.run import Run as Run
+from .sharding.layout import layout as layout
+from .sharding.mesh import make_mesh as make_mesh
+from .sharding.reshard.plan import plan_reshard as plan_reshard
+from .sharding.rules import constrain as constrain
+from .sharding.rules import resolve_spec as resolve_spec
+from .sharding.specs import filter_spec as filter_spec
+from .training.steps import train_step as train_step
+from .training.task import Task as Task
+from .views.exercises import mark as mark
+from .views.explorers import reshard_explorer as reshard_explorer
+from .views.panel import control_panel as control_panel
+from .views.show import show as show
+from .views.sizing import sizing_explorer as sizing_explorer

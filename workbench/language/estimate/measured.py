@@ -1,0 +1,78 @@
+"""The footprint of a model that has no formula, from its gradient as XLA compiles it for one device.
+
+Compiling one row and then two gives what a row costs, and what does not depend on the rows. That takes a few seconds,
+once, and then holds for any mesh and any chip.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from workbench.audits.audit import audit
+from workbench.config.sections import Config
+from workbench.language.estimate.device_share import DeviceShare
+from workbench.language.estimate.footprint import Footprint
+from workbench.language.language_model import LanguageModel
+
+
+@dataclasses.dataclass(frozen=True)
+class RowCost:
+    """What a model's forward and backward passes take on one device.
+
+    Attributes:
+      flops, bytes: The arithmetic and the temporary memory of each row.
+      fixed_bytes: The temporary memory that any number of rows needs, such as a chunk of logits.
+    """
+
+    flops: float
+    bytes: float
+    fixed_bytes: float
+    unread: tuple[str, ...]
+
+
+def measure_rows(config: Config, remat: bool) -> RowCost:
+    mesh = Mesh(np.array(jax.local_devices(backend="cpu")[:1]), ("data",))
+    plain = {"optimizer": {"name": "adamw", "factory": None, "options": {}}, "train.microbatches": 1}
+    models = [
+        LanguageModel(config.override(plain | {"train.batch_size": rows, "model.remat": remat}), mesh)
+        for rows in (1, 2)
+    ]
+
+    def audited(model: LanguageModel) -> Any:
+        return audit(lambda state, rows: model.gradients(state, rows)[:2], model.state, model.rows.packed)
+
+    one, two = map(audited, models)
+    per_row = max(two.temporary_bytes - one.temporary_bytes, 0)
+    return RowCost(two.flops / 2, per_row, max(one.temporary_bytes - per_row, 0), one.unread)
+
+
+class MeasuredFootprint(Footprint):
+    """Takes its activations and its arithmetic from `cost`. Weights, state and their traffic stay by formula."""
+
+    def __init__(self, share: DeviceShare, microbatches: int, remat: bool, cost: RowCost):
+        super().__init__(share, microbatches, remat)
+        self.cost = cost
+
+    @property
+    def _own_rows(self) -> float:
+        """Only a model with features is given rows that the `context` axis has split."""
+        return self.rows / (self.share.ways(self.share.time_axes) if self.share.shapes.has_features else 1)
+
+    def _activation_bytes(self) -> float:
+        return self.cost.fixed_bytes + self._own_rows * self.cost.bytes
+
+    @property
+    def flops(self) -> float:
+        """An axis that splits weights without gathering them, such as `tensor`, splits their products too."""
+        whole = sum(np.prod(leaf.shape, dtype=float) for leaf in self.share.params.values())
+        return self.microbatches * self._own_rows * self.cost.flops * self.share.weights("") / whole
+
+    @property
+    def streamed_bytes(self) -> float:
+        """Activations are written once and read once. Weights are gathered, read twice, and their gradients added."""
+        p = self.share
+        microbatch = 2 * self._own_rows * self.cost.bytes + 3 * p.itemsize * p.weights("") + 3 * p.param_bytes
+        return self.microbatches * microbatch + 2 * p.state_bytes

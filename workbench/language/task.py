@@ -1,0 +1,95 @@
+"""The language model as a kind of task. JAX loads only with the methods that compute."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench.config.sections import Config
+from workbench.data import files
+from workbench.data.batches import Batches
+from workbench.errors import WorkbenchError
+from workbench.language import pinned_data, pretrained
+from workbench.training.kind import DATA_KEYS, Changes, RunFiles, Snapshot, TaskKind
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+    from workbench.training.program import Program, Watch
+
+
+class LanguageTask(TaskKind):
+    """Beyond a user's task, it pins a corpus, a tokenizer and a pretrained model when its run is created."""
+
+    columns = ("val_loss", "learning_rate", "grad_norm", "param_norm")
+    copied_inputs = ("corpus.txt", "pretrained/**/*", "tokenizer/**/*")
+    checked_keys = DATA_KEYS
+    _opened: Callable[[], Batches] | None = None
+
+    def pin_paths(self, config: Config) -> Config:
+        return config.override(pinned_data.absolute_paths(config))
+
+    def resolve(self, config: Config, run: RunFiles | None = None) -> Config:
+        config = pretrained.pin(config, run)
+        if run is None or config.model.vocab_size:
+            return config
+        return config.override({"model.vocab_size": run.config.model.vocab_size})
+
+    def with_sizes(self, config: Config) -> Config:
+        return pretrained.with_sizes(config)
+
+    def pin_inputs(self, folder: Path, config: Config, parent: RunFiles | None) -> tuple[Config, dict[str, Any]]:
+        pretrained.copy_description(folder, config, parent)
+        record = pinned_data.pin_corpus(folder, config, parent)
+        return config.override({"model.vocab_size": config.model.vocab_size or record["vocabulary"]}), record
+
+    def without_moved_inputs(self, run: RunFiles, config: Config, changes: Changes) -> Changes:
+        moved = set()
+        if config.model.revision and "model.revision" not in changes:  # which identifies the weights
+            moved.add("model.pretrained")
+        if "data.tokenizer" in changes and pinned_data.is_same_tokenizer(run, config):
+            moved.add("data.tokenizer")
+        return {key: change for key, change in changes.items() if key not in moved}
+
+    def has_same_data(self, run: RunFiles, config: Config, changes: Mapping[str, tuple[Any, Any]]) -> bool:
+        has_a_path = bool(config.data.path) or "data.path" not in changes
+        return has_a_path and pinned_data.is_same_corpus(run, config)
+
+    def _exists(self, path: str) -> bool:
+        return bool(files.matches(Path(path)))
+
+    def check_fork(self, parent: RunFiles, child: RunFiles) -> None:
+        if not child.config.model.pretrained and child.record.get("alphabet") != parent.record.get("alphabet"):
+            raise WorkbenchError(
+                "The new corpus has other characters than the run's, so the saved tokens do not fit it."
+            )
+
+    def build(
+        self, config: Config, mesh: "Mesh", run: RunFiles | None = None, watch: "Watch | None" = None
+    ) -> "Program":
+        from workbench.language.language_program import LanguageProgram
+
+        if run and self._opened is None:  # once, however many meshes the run moves to
+            self._opened = functools.cache(functools.partial(pinned_data.open_batches, run))
+        return LanguageProgram(config, mesh, self._opened if run else None)
+
+    def sample(self, run: RunFiles, snapshot: Snapshot, prompt: Any, tokens: int, temperature: float, seed: int) -> Any:
+        from workbench.language import sampling
+
+        return sampling.continue_prompt(run, snapshot, prompt, tokens, temperature, seed)
+
+    def export(self, run: RunFiles, snapshot: Snapshot, folder: Path) -> None:
+        from workbench.language import exports
+
+        exports.export(run, snapshot, folder)
+
+    def plan(self, config: Config, sizes: str) -> Any:
+        from workbench.language.language_model import LanguageModel
+        from workbench.sharding.mesh import as_mesh
+
+        if config.optimizer.factory or config.optimizer.name != "muon":
+            return super().plan(config, sizes)
+        model = LanguageModel(config, as_mesh(sizes))
+        plan = model.optimizer.plan(model.state.params)
+        return dataclasses.replace(plan, adam=tuple(model.blueprint.adam_reasons.items()))

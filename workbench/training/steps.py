@@ -1,0 +1,41 @@
+"""`train_step`: the step of a config, apart from any run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from workbench.config.mesh_sizes import Sizes
+from workbench.config.sections import ConfigSource, load_config
+from workbench.devices import runtime
+from workbench.sharding.mesh import make_mesh
+from workbench.training.kind import kind_of
+
+
+def train_step(config: ConfigSource, mesh: Mesh | Sizes) -> tuple[Callable[..., Any], Any, Any]:
+    """Returns the real train step of `config` on `mesh`, with the shapes of its state and batch.
+
+    Args:
+      config: A config, a bundled name such as "llama-8b", or a path.
+      mesh: A mesh, which may be made for `hardware` that is not there, or the sizes of one on this machine.
+
+    Returns:
+      `(step, state, batch)`, where `step(state, batch)` is jitted. Nothing is allocated. A task's step gets the key of
+      the first step. The language model's batch is int32 `[microbatches, rows, context + 1]`, with -1 for no token.
+      Its step also takes a `wb.Batch` of `[microbatches, rows, context]` arrays, which can carry masks.
+
+    Example:
+      >>> step, state, batch = wb.train_step("small", "fsdp=8")
+      >>> wb.audit(step, state, batch), wb.layout(state)
+    """
+    loaded = load_config(config)
+    kind = kind_of(loaded)
+    program = kind.build(kind.with_sizes(loaded), mesh if isinstance(mesh, Mesh) else make_mesh(mesh))
+
+    def first_step(state: Any, batch: Any) -> Any:
+        return program.step(state, batch, 0)
+
+    step = jax.jit(first_step, out_shardings=(program.shardings, program.replicated), donate_argnums=0)
+    absent = runtime.is_absent(runtime.target_of(program.mesh))
+    return runtime.CompileOnly(step, program.mesh) if absent else step, program.state, program.batch
