@@ -13,7 +13,7 @@ def matrix(rngs, shape, *names):
 class GPT(nnx.Module):
     def __init__(self, config, rngs):
         layers, width = config.layers, config.width
-        self.heads = config.heads
+        self.heads, self.dtype, self.remat = config.heads, config.dtype, config.remat
         self.words = matrix(rngs, (config.vocabulary, width), "vocab", "embed")
         self.places = matrix(rngs, (config.context, width), "vocab", "embed")
         self.qkv = matrix(rngs, (layers, width, 3 * width), "layers", "embed", "heads")
@@ -22,14 +22,16 @@ class GPT(nnx.Module):
         self.down = matrix(rngs, (layers, config.mlp_width, width), "layers", "mlp", "embed")
 
     def features(self, batch):
-        x = self.words[batch.tokens] + self.places[batch.positions]
-        for layer in range(len(self.qkv)):
+        def layer(x, weights):
+            qkv, out, up, down = (weight.astype(x.dtype) for weight in weights)
             x = wb.constrain(x, "batch", "context", None)
-            qkv = (jax.nn.standardize(x) @ self.qkv[layer]).reshape(*x.shape[:2], self.heads, 3, -1)
-            mixed = wb.attention(*jax.numpy.unstack(qkv, axis=3), batch.documents)
-            x += mixed.reshape(x.shape) @ self.out[layer]
-            x += jax.nn.gelu(jax.nn.standardize(x) @ self.up[layer]) @ self.down[layer]
-            self.sow(nnx.Intermediate, "size", x.std())
+            by_head = (jax.nn.standardize(x) @ qkv).reshape(*x.shape[:2], self.heads, 3, -1)
+            x += wb.attention(*jax.numpy.unstack(by_head, axis=3), batch.documents).reshape(x.shape) @ out
+            return x + jax.nn.gelu(jax.nn.standardize(x) @ up) @ down, None
+
+        x = (self.words[batch.tokens] + self.places[batch.positions]).astype(self.dtype)
+        stacks = [stack[...] for stack in (self.qkv, self.out, self.up, self.down)]
+        x, _ = jax.lax.scan(jax.checkpoint(layer) if self.remat else layer, x, stacks)
         return jax.nn.standardize(x)
 
     def output_matrix(self):

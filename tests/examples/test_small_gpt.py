@@ -59,3 +59,18 @@ def test_a_packed_row_has_the_loss_of_its_documents_apart(factory):
     losses = np.log(np.exp(logits).sum(-1)) - logits[np.arange(32), targets]
     assert count == scored.sum()
     assert total == pytest.approx(losses[scored].sum(), abs=1e-3)
+
+
+def test_activations_are_estimated_along_the_tensor_axis():
+    sizes = {"width": 128, "heads": 4, "mlp_width": 512, "context": 512, "dtype": "bfloat16", "remat": True}
+    config = wb.load_config("tiny", GPT | {"model": sizes, "optimizer.name": "adamw"})
+    report = wb.audit(*wb.train_step(config, "tensor=4"))
+    assert wb.estimate(config, "tensor=4", "cpu").peak_bytes == pytest.approx(report.peak_bytes, rel=0.3)
+
+
+def test_a_fork_cannot_outgrow_the_learned_positions(tmp_path):
+    run = wb.Run.create(tmp_path / "run", wb.load_config("tiny", GPT | {"optimizer.name": "adamw"}))
+    run.train(until=1, devices=1)
+    with pytest.raises(wb.WorkbenchError, match="parameters of other shapes"):
+        run.fork(tmp_path / "longer", overrides={"model.context": 64})
+    assert not (tmp_path / "longer").exists()

@@ -100,7 +100,7 @@ def test_no_array_has_a_whole_rows_scores_or_logits_on_h100s():
     step, state, batch = wb.train_step(config, wb.make_mesh("fsdp=2,context=2", hardware="h100"))
     text = step.lower(state, batch).compile().as_text()
     sizes = {np.prod([int(side) for side in shape.split(",")]) for shape in re.findall(r"f\d+\[([\d,]+)\]", text)}
-    assert max(sizes) == 2048 * 5120 and "attention_blockwise" in text
+    assert max(sizes) < 12288 // 2 * 5120 // 8 and "attention_blockwise" in text
 
 
 @pytest.mark.parametrize(

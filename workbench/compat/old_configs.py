@@ -3,6 +3,7 @@
 from typing import Any
 
 from workbench.config.sections import Config
+from workbench.errors import WorkbenchError
 
 
 def as_created(config: Config, record: dict[str, Any]) -> Config:
@@ -26,4 +27,7 @@ def with_sections_reset(config: Config, record: dict[str, Any]) -> Config | None
         for key, default in values.items()
         if config.is_overridden(section) and not config.is_overridden(f"{section}.{key}")
     }
-    return config.override(defaults) if is_that_old and defaults else None
+    try:
+        return config.override(defaults) if is_that_old and defaults else None
+    except WorkbenchError:  # that release would have refused it
+        return None

@@ -64,6 +64,14 @@ class LanguageTask(TaskKind):
             raise WorkbenchError(
                 "The new corpus has other characters than the run's, so the saved tokens do not fit it."
             )
+        if child.config.model.factory and child.config.model != parent.config.model:
+            from workbench.model.blueprint import Blueprint
+
+            if Blueprint(child.config.model).params != Blueprint(parent.config.model).params:
+                raise WorkbenchError(
+                    "A fork keeps the saved state, but with these settings model.factory makes parameters of other "
+                    "shapes, as learned positions do with model.context. Create a new run."
+                )
 
     def build(
         self, config: Config, mesh: "Mesh", run: RunFiles | None = None, watch: "Watch | None" = None

@@ -129,11 +129,10 @@ class Blueprint:
         with self._blamed(), use_form(self.config.attention):
             if self.has_features:
                 head = self._checked_head(model.output_matrix())
-                split = jax.tree.map(lambda x: constrain(x, "batch", "context"), batch)
-                result, captured = nnx.capture(model.features, nnx.Intermediate)(split)
+                result = model.features(jax.tree.map(lambda x: constrain(x, "batch", "context"), batch))
                 values, own_loss = _checked(result, batch, "features", head.shape[1])
             else:
-                head, captured = None, nnx.State({})
+                head = None
                 values, own_loss = _checked(model(batch.tokens), batch, "logits", self.config.vocabulary)
         declared = {path for path, _ in nnx.to_flat_state(self._states[2])}
 
@@ -141,7 +140,8 @@ class Blueprint:
             return isinstance(variable, nnx.Intermediate) and path not in declared
 
         *_, new_buffers = nnx.state(model, nnx.Param, nnx.RngState, is_only_sown, ...)
-        sown = nnx.merge_state(nnx.state(model, nnx.Intermediate), captured)
+        # `nnx.capture` would add a variable to every module, which breaks a model's own `nnx.split` and `StateAxes`.
+        sown = nnx.state(model, nnx.Intermediate)
         return Output(values, head, own_loss, nnx.to_pure_dict(new_buffers), nnx.to_pure_dict(sown))
 
     def _checked_head(self, head: Any) -> jax.Array:

@@ -100,19 +100,15 @@ def _has_usable_config(run: RunDirectory) -> bool:
 
 def _as_the_runs_experiment(run: RunDirectory, given: Config) -> Config:
     """Returns `given` with what it leaves to the run filled in. An old run may also read it as its release did."""
-
-    def checked(reading: Config) -> Config:
-        config = as_created(kind_of(reading).resolve(pin_paths(reading), run), run.record)
-        _check_same_experiment(run, config)
-        return config
-
-    try:
-        return checked(given)
-    except WorkbenchError:
-        old_reading = with_sections_reset(given, run.record)
-        if old_reading is None:
-            raise
-    return checked(old_reading)
+    refusals = []
+    for reading in filter(None, (given, with_sections_reset(given, run.record))):
+        try:
+            config = as_created(kind_of(reading).resolve(pin_paths(reading), run), run.record)
+            _check_same_experiment(run, config)
+            return config
+        except WorkbenchError as refusal:
+            refusals.append(refusal)
+    raise min(refusals, key=lambda refusal: len(str(refusal)))  # the one with the fewest differences
 
 
 def adopt_config(run: RunDirectory, given: Config) -> None:

@@ -94,7 +94,7 @@ class TaskKind:
         if any(os.path.exists(old) or Path(old).name != Path(new).name for old, new in pairs):
             return False
         if pairs:
-            warnings.warn("The task's data has moved. Only a task with a fingerprint can check it.", stacklevel=8)
+            warnings.warn("The task's data has moved. Only a task with a fingerprint can check it.", stacklevel=7)
         return True
 
     def missing_inputs(self, config: Config) -> Iterator[tuple[str, str]]:

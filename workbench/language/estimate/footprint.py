@@ -76,7 +76,8 @@ class Footprint:
             layer += size * (5 * stream + hidden) + 2 * scores
             head_copies = 3 if self.chunks else 0  # of the head and its gradient, in the loop over chunks
             loss = 3 * (4 * logits + size * stream) + head_copies * 4 * p.head_weights
-            return saved + max(layer, loss) + 4 * p.weights(("embedding", "head"))
+            tables = 0 if self._looks_up_in_place() else 4 * p.weights(("embedding", "head"))
+            return saved + max(layer, loss) + tables
         layer += 2 * size * stream + 2.5 * scores
         loss = (4 + size) * logits + (size + (4 if self.chunks else size)) * p.head_weights
         return saved + max(layer, loss - p.param_bytes)  # the loss has the room of the gradients that follow it
@@ -110,6 +111,8 @@ class Footprint:
     def _looks_up_in_place(self) -> bool:
         """Whether the embedding stays sharded, and its rows travel instead."""
         p = self.share
+        if self.model.factory:
+            return False
         return lookup_moves_less(self.tokens, p.vocab, p.gathered["embedding"][0], p.token_axes)
 
     def weight_transfers(self) -> Iterator[Transfer]:
@@ -119,7 +122,7 @@ class Footprint:
             calls, uses = (m.layers, 2) if name.startswith("layers/") else (1, 1)
             whole = elements * p.itemsize
             others = tuple(axis for axis in p.token_axes if axis not in axes)
-            if name == "embedding" and not m.factory and self._looks_up_in_place():
+            if name == "embedding" and self._looks_up_in_place():
                 yield self._collective("all-to-all", axes, 2 * self.tokens * m.width * p.itemsize, 2)
                 yield self._collective("all-reduce", others, p.params[name].bytes_per_device, 1)
                 if not m.tie_embeddings:

@@ -17,6 +17,8 @@ from workbench.language.estimate.device_share import DeviceShare
 from workbench.language.estimate.footprint import Footprint
 from workbench.language.language_model import LanguageModel
 
+_NEVER_SPLIT = 0.1  # of the activations: the residual stream's share in the built-in decoder
+
 
 @dataclasses.dataclass(frozen=True)
 class RowCost:
@@ -61,14 +63,19 @@ class MeasuredFootprint(Footprint):
         """Only a model with features is given rows that the `context` axis has split."""
         return self.rows / (self.share.ways(self.share.time_axes) if self.share.shapes.has_features else 1)
 
+    @property
+    def _own_part(self) -> float:
+        """An axis that splits weights without gathering them, such as `tensor`, splits their products too."""
+        whole = sum(np.prod(leaf.shape, dtype=float) for leaf in self.share.params.values())
+        return self.share.weights("") / whole
+
     def _activation_bytes(self) -> float:
-        return self.cost.fixed_bytes + self._own_rows * self.cost.bytes
+        part = _NEVER_SPLIT + (1 - _NEVER_SPLIT) * self._own_part
+        return part * (self.cost.fixed_bytes + self._own_rows * self.cost.bytes)
 
     @property
     def flops(self) -> float:
-        """An axis that splits weights without gathering them, such as `tensor`, splits their products too."""
-        whole = sum(np.prod(leaf.shape, dtype=float) for leaf in self.share.params.values())
-        return self.microbatches * self._own_rows * self.cost.flops * self.share.weights("") / whole
+        return self.microbatches * self._own_rows * self.cost.flops * self._own_part
 
     @property
     def streamed_bytes(self) -> float:

@@ -30,7 +30,8 @@ _RANKED_AXES = ("data", "fsdp", "context", "tensor")
 
 _OWN_MODEL = (
     "The activations and FLOPs of model.factory are those of its program on one device. Its traffic along tensor and "
-    "context is taken to be that of a decoder with the config's sizes."
+    "context is taken to be that of a decoder with the config's sizes. That along any other axis, such as expert, is "
+    "missing."
 )
 _OWN_OPTIMIZER = "The state of optimizer.factory is counted. Its time, traffic and temporary memory are missing."
 

@@ -1,5 +1,6 @@
 """A run's `config.yaml`, which people may edit, and the copy in `run.json` that pins its experiment."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -47,8 +48,8 @@ def differences(old: Config, new: Config) -> Changes:
     """Returns the keys in which two experiments differ, with both values."""
     before, after = old.experiment(), new.experiment()
     changes = {key: (before[key], after[key]) for key in before if before[key] != after[key]}
-    # An earlier release stored an option of 1e-8 as text.
-    return {key: (old, new) for key, (old, new) in changes.items() if settings.with_numbers(old, str) != new}
+    as_numbers = functools.partial(settings.with_numbers, among=str)  # an earlier release stored 1e-8 as text
+    return {key: (old, new) for key, (old, new) in changes.items() if as_numbers(old) != as_numbers(new)}
 
 
 def without_moved_code(folder: Path, record: dict[str, Any], changes: Changes) -> Changes:
