@@ -15,8 +15,7 @@ QUICK_COMPILE := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disabl
   --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 QUICK_NOTEBOOKS := $(wildcard notebooks/0[12]_*.ipynb notebooks/10_*.ipynb)
 # What depends most on JAX's version.
-SAMPLE := tests/audits tests/sharding tests/model tests/compat tests/checkpoints/test_foreign.py tests/optim/test_muon.py \
-  tests/training/test_task.py
+SAMPLE := tests/audits tests/sharding tests/model tests/compat tests/checkpoints/test_foreign.py
 
 .PHONY: demo lab test test-thorough test-slow test-transformers test-notebooks test-suggestions test-sample lint
 
@@ -35,7 +34,7 @@ test: $(GPU_COMPILER)
 test-thorough: $(GPU_COMPILER)
 	$(QUICK_COMPILE) $(PYTEST) --dist worksteal -m 'thorough and not slow'
 
-# Also needs `chromium` on the PATH, and downloads SmolLM2-135M. The Slurm, two-host and S3 tests need root, and
+# Also needs `chromium` on the PATH, and downloads tokenizers. The Slurm, two-host and S3 tests need root, and
 # Debian's slurm-wlm, munge and iproute2. These tests often wait, so three run at once.
 test-slow: $(GPU_COMPILER) $(TOOLS)/bin/weed
 	WORKBENCH_TEST_TOOLS=$(TOOLS)/bin $(QUICK_COMPILE) $(PYTEST) -n 3 --dist worksteal -m 'slow and not suggestions and not transformers'

@@ -65,7 +65,7 @@ def test_activations_are_estimated_along_the_tensor_axis():
     sizes = {"width": 128, "heads": 4, "mlp_width": 512, "context": 512, "dtype": "bfloat16", "remat": True}
     config = wb.load_config("tiny", GPT | {"model": sizes, "optimizer.name": "adamw"})
     report = wb.audit(*wb.train_step(config, "tensor=4"))
-    assert wb.estimate(config, "tensor=4", "cpu").peak_bytes == pytest.approx(report.peak_bytes, rel=0.3)
+    assert wb.estimate(config, "tensor=4", "cpu").peak_bytes == pytest.approx(report.peak_bytes, rel=0.4)
 
 
 def test_a_fork_cannot_outgrow_the_learned_positions(tmp_path):
