@@ -1,106 +1,23 @@
 """The mirror, on stores of this machine. Most checkpoints here are a few random bytes, so nothing compiles."""
 
-import errno
 import json
 import os
 import shutil
 import sys
 import threading
 import warnings
-from pathlib import Path
 
-import fsspec
 import pytest
-import small_tasks
-from fsspec.implementations.memory import MemoryFileSystem
 from helpers import assert_same_losses, cli, eventually, uninterrupted
+from trial_store import SECRET, Store, contents, create, publish, steps_at, train
 
 import workbench as wb
-from workbench.checkpoints.manifest import flush_and_hash
 from workbench.cli import _parse_overrides
 from workbench.errors import WorkbenchError
 from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.mirror import layout, mirroring, uploads
 from workbench.runs.mirror.fetching import fetch
 from workbench.runs.mirror.mirroring import Mirroring, check_remote, describe_mirror, mirrored_step
-from workbench.runs.mirror.remote_files import RemoteFiles
-
-SECRET = "hunter2"
-
-
-class Store(MemoryFileSystem):
-    """Calls `before(verb, path)` first, which may raise or wait."""
-
-    protocol = "trial"
-    before = None
-
-    @classmethod
-    def _strip_protocol(cls, path):
-        return super()._strip_protocol(path.removeprefix("trial://"))
-
-    def pipe_file(self, path, value, **options):
-        Store.before("write", path)
-        super().pipe_file(path, value, **options)
-
-    def put_file(self, source, path):
-        Store.before("write", path)
-        super().put_file(source, path)
-
-    def rm_file(self, path):
-        if Store.before("delete", path) != "ignore":  # as s3fs does with a refusal
-            super().rm_file(path)
-
-    def get_file(self, path, target):
-        Store.before("read", path)
-        super().get_file(path, target)
-
-
-@pytest.fixture
-def trial(tmp_path, monkeypatch):
-    """The URL of an empty `Store`."""
-    fsspec.register_implementation("trial", Store, clobber=True)
-    monkeypatch.setattr(Store, "before", lambda *_: None)
-    monkeypatch.setattr(mirroring, "FIRST_RETRY_SECONDS", 0.01)
-    return f"trial://bucket/{tmp_path.name}"
-
-
-def create(folder, url, **overrides):
-    text = folder.parent / "text.txt"
-    text.write_text("the quick brown fox " * 500)
-    changes = {"checkpoint.remote": url, "data.path": str(text)}
-    changes |= {key.replace("__", "."): value for key, value in overrides.items()}
-    return wb.Run.create(folder, wb.load_config("tiny", changes)).files
-
-
-def publish(run, step, mirror=None):
-    """Does what the loop does at a checkpoint."""
-    run.metrics.append({"step": step, "loss": 1 / step, "seconds": 1.0, "time": 0.0})
-    staged = run.store.staged(step)
-    (staged / "state").mkdir(parents=True)
-    files = [staged / "state" / name for name in "ab"]
-    for file in files:
-        file.write_bytes(os.urandom(100))
-    run.store.publish(step, None, flush_and_hash(staged, files, run.store.algorithm))
-    run.log_event("checkpoint", step)
-    if mirror:
-        mirror.add(step)
-    run.store.prune(step, run.config.checkpoint.keep, run.config.checkpoint.keep_every)
-
-
-def train(run, *steps):
-    mirror = Mirroring(run)
-    for step in steps:
-        publish(run, step, mirror)
-        eventually(lambda step=step: mirrored_step(run) == step, 20)
-    mirror.close()
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def steps_at(url):
-    return [upload.step for upload in layout.Mirror(url).uploads()]
 
 
 def test_the_mirror_catches_up_prunes_only_its_own_and_gives_back_the_run(tmp_path):
@@ -333,137 +250,3 @@ def test_a_fetched_run_goes_on_with_the_same_losses(tmp_path):
     cli("train", "tiny", copy.directory, f"checkpoint.remote={other}")  # a finished run has only uploading to do
     assert steps_at(other) == copy.checkpoints
     assert wb.Run.open(fetch(other, tmp_path / "last")).status.state == "finished"
-
-
-def problems(run):
-    return [event["message"] for event in run.events.read() if event["event"] == "mirror"]
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_failed_uploads_do_not_fill_a_store_again(tmp_path, trial, monkeypatch):
-    monkeypatch.setattr(mirroring, "LAST_RETRY_SECONDS", 0.01)
-    run = create(tmp_path / "run", trial, checkpoint__keep=1)
-    train(run, 1)
-    files = len(Store().find(trial))
-    refusals = []
-
-    def refuse_past_the_quota(verb, path):
-        if verb == "write" and len(Store().find(trial)) >= quota:
-            refusals.append(path)
-            raise OSError(errno.ENOSPC, "full")
-
-    quota = files + 4
-    Store.before = refuse_past_the_quota
-    mirror = Mirroring(run)
-    publish(run, 2, mirror)
-    eventually(lambda: len(refusals) > 10, 20)
-    assert "No space left" in describe_mirror(run) and all("uploads/" in path for path in refusals)
-    quota = 2 * files + 1  # room for one more upload
-    mirror.close()
-    assert steps_at(trial) == [2] and problems(run)[-1] == "The mirror works again."
-
-
-@pytest.mark.parametrize("part", ["", "uploads", "manifests"])
-@pytest.mark.parametrize("when", ["training", "idle", "stopped"])
-def test_a_mirror_that_is_deleted_is_reported_and_sent_again(tmp_path, monkeypatch, part, when):
-    monkeypatch.setattr(mirroring, "SURVEY_SECONDS", 0.05 if when == "idle" else 60)
-    url = f"file://{tmp_path}/mirror"
-    run = create(tmp_path / "run", url, checkpoint__keep=1, checkpoint__keep_every=5)
-    mirror = Mirroring(run)
-    for step in (5, 10, 15, 18):
-        publish(run, step, mirror)
-        eventually(lambda step=step: mirrored_step(run) == step, 20)
-    if when == "stopped":
-        mirror.close()
-    with pytest.warns(UserWarning, match="no longer has the checkpoint of step 18"):
-        (tmp_path / "mirror" / part).rename(tmp_path / "deleted")
-        if when == "training":
-            publish(run, 19, mirror)
-        if when == "idle":
-            eventually(lambda: len(steps_at(url)) == 4 and problems(run), 20)
-        mirroring.catch_up(run) if when == "stopped" else mirror.close()
-    for step in run.store.steps():
-        assert RunDirectory(fetch(url, tmp_path / f"copy-{step}", step)).store.find_damage(step) is None
-    assert run.store.steps()[:3] == [5, 10, 15] and problems(run)[-1] == "The mirror works again."
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_mirror_whose_disk_was_away_is_still_ours_when_it_comes_back(tmp_path):
-    url = f"file://{tmp_path}/mirror"
-    run = create(tmp_path / "run", url)
-    train(run, 1)
-    (tmp_path / "mirror").rename(tmp_path / "unmounted")
-    train(run, 2)
-    shutil.rmtree(tmp_path / "mirror")
-    (tmp_path / "unmounted").rename(tmp_path / "mirror")
-    train(run, 3)
-    assert steps_at(url) == [1, 2, 3]
-
-
-def test_a_store_that_ignores_deletions_is_reported_and_pruned_once_it_allows_them(tmp_path, trial):
-    run = create(tmp_path / "run", trial, checkpoint__keep=1)
-    Store.before = lambda verb, _: "ignore" if verb == "delete" else None
-    with pytest.warns(UserWarning, match="Cannot delete from .* Uploads go on"):
-        train(run, 1, 2, 3)
-    assert steps_at(trial) == [1, 2, 3] and "Cannot delete" in describe_mirror(run) and len(problems(run)) == 1
-    Store.before = lambda *_: None
-    mirroring.catch_up(run)
-    assert steps_at(trial) == [3] and describe_mirror(run) == f"Step 3 is mirrored at {trial}."
-
-
-def test_pruning_a_mirror_with_brackets_leaves_its_neighbour_alone(tmp_path, trial):
-    first = create(tmp_path / "run", f"{trial}/run[1]", checkpoint__keep=1)
-    train(first, 1)
-    for path in Store().find(f"{trial}/run[1]"):  # so that both have the same names
-        Store().pipe_file(path.replace("run[1]", "run1"), Store().cat_file(path))
-    before = Store().find(f"{trial}/run1")
-    train(first, 2)
-    assert steps_at(f"{trial}/run[1]") == [2] and Store().find(f"{trial}/run1") == before
-
-
-def test_a_restart_lists_the_mirror_as_often_however_much_it_keeps(tmp_path, trial, monkeypatch):
-    run = create(tmp_path / "run", trial, checkpoint__keep_every=1)
-    names = RemoteFiles.names
-    listings = []
-    for steps in (range(1, 3), range(3, 30)):
-        for step in steps:
-            publish(run, step)
-        train(run)
-        listed = []
-        with monkeypatch.context() as patch:
-            patch.setattr(RemoteFiles, "names", lambda *arguments, listed=listed: listed.append(1) or names(*arguments))
-            train(run)
-        listings.append(len(listed))
-    assert max(listings) < 20 and len(steps_at(trial)) == 29
-
-
-@pytest.mark.thorough
-def test_the_mirror_holds_the_code_that_trained_each_checkpoint(tmp_path):
-    file = Path(shutil.copy(small_tasks.__file__, tmp_path / "task.py"))
-    versions = [file.read_text(), file.read_text() + "# edited\n"]
-    url = f"file://{tmp_path}/mirror"
-    run = small_tasks.create(tmp_path / "run", settings={"train.task": f"{file}:build", "checkpoint.remote": url})
-    try:
-        run.start(until=2, devices=1)
-        run.wait()
-        file.write_text(versions[1])
-        run.resume(until=4)
-        run.wait()
-    finally:
-        run.stop()
-    file.write_text("a slip of the editor")
-    shutil.rmtree(tmp_path / "mirror")
-    with pytest.warns(UserWarning):
-        mirroring.catch_up(run.files)
-        copies = [fetch(url, tmp_path / f"copy-{step}", step) for step in (2, 4)]
-    assert [(copy / f"code{file}").read_text() for copy in copies] == versions
-
-
-def test_a_mirror_without_its_shared_pieces_is_sent_again(tmp_path):
-    url = f"file://{tmp_path}/mirror"
-    run = wb.Run.create(tmp_path / "run", wb.load_config("tiny", {"checkpoint.remote": url})).files
-    train(run, 1, 2)
-    shutil.rmtree(tmp_path / "mirror/shared")
-    with pytest.warns(UserWarning, match="no longer has"):
-        mirroring.catch_up(run)
-    assert (fetch(url, tmp_path / "copy", 1) / "corpus.txt").read_bytes() == (run.path / "corpus.txt").read_bytes()
