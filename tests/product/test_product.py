@@ -70,7 +70,7 @@ def test_notebooks_are_committed_with_clean_outputs(path):
 def test_the_quickstart_fits_itself_to_the_accelerators_found(tmp_path, count, legs):
     """CPU devices stand in for accelerators, whose count `wb.setup` cannot choose."""
     notebook = nbformat.read(NOTEBOOKS[0], 4)
-    stand_in = f"from workbench import runtime\nruntime.setup({count})\nruntime.is_virtual = lambda: False"
+    stand_in = f"from workbench.devices import runtime\nruntime.setup({count})\nruntime.is_virtual = lambda: False"
     notebook.cells.insert(0, nbformat.v4.new_code_cell(stand_in))
     nbformat.write(notebook, tmp_path / "in.ipynb")
     parameters = {"config_name": "tiny", "steps": 6, "directory": str(tmp_path / "runs")}

@@ -68,21 +68,24 @@ def _old_template(template: dict[str, Any]) -> dict[str, Any]:
     return template | pieces | {"special_tokens": special}
 
 
-def _old_piece_normalizer(step: dict[str, Any] | None) -> list[dict[str, Any]]:
-    if step is None:
-        return []
-    if step["type"] != "Metaspace":
-        raise ValueError(f"its {step['type']} step needs a newer library: pip install 'tokenizers>=1'")
-    marks = {"type": "Metaspace", "replacement": step["replacement"], "prepend_scheme": step["prepend"], "split": False}
-    return [marks] if step["whitespace_match"] == "only_space" else [{"type": "WhitespaceSplit"}, marks]
+def _old_steps(marking: dict[str, Any] | None, pre_tokenizer: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """The new format marks spaces in a step apart, and then splits at the marks. The old one did both in one."""
+    steps = [pre_tokenizer] if pre_tokenizer else []
+    if marking is None:
+        return steps
+    if marking["type"] != "Metaspace":
+        raise ValueError(f"its {marking['type']} step needs a newer library: pip install 'tokenizers>=1'")
+    mark = marking["replacement"]
+    splits = steps == [{"type": "Split", "pattern": {"String": mark}, "behavior": "MergedWithNext", "invert": False}]
+    before = [] if marking["whitespace_match"] == "only_space" else [{"type": "WhitespaceSplit"}]
+    metaspace = {"type": "Metaspace", "replacement": mark, "prepend_scheme": marking["prepend"], "split": splits}
+    return [*before, metaspace, *([] if splits else steps)]
 
 
 def in_old_format(description: str) -> str:
     """Rewrites a `tokenizer.json` of version 2.0 as one of version 1.0."""
     described = json.loads(description, object_hook=_old_part)
-    steps = _old_piece_normalizer(described.pop("piece_normalizer", None))
-    if described.get("pre_tokenizer"):
-        steps.append(described["pre_tokenizer"])
+    steps = _old_steps(described.pop("piece_normalizer", None), described.get("pre_tokenizer"))
     if described["model"].pop("byte_level", False):
         steps.append(_BYTES)
     described.pop("role_to_token", None)
