@@ -20,7 +20,8 @@ def with_sections_reset(config: Config, record: dict[str, Any]) -> Config | None
 
     To them, an override such as `{"train": {"steps": 40}}` also put the section's other keys back to their defaults.
     """
-    is_that_old = record["format"] == 1 or "overridden" in record
+    if record["format"] != 1 and "overridden" not in record:  # later releases do not write that entry
+        return None
     defaults = {
         f"{section}.{key}": default
         for section, values in Config().model_dump(include={"model", "data", "optimizer", "train"}).items()
@@ -28,6 +29,6 @@ def with_sections_reset(config: Config, record: dict[str, Any]) -> Config | None
         if config.is_overridden(section) and not config.is_overridden(f"{section}.{key}")
     }
     try:
-        return config.override(defaults) if is_that_old and defaults else None
+        return config.override(defaults) if defaults else None
     except WorkbenchError:  # that release would have refused it
         return None
