@@ -28,14 +28,19 @@ def pytest_unconfigure():
 
 @pytest.fixture
 def live(tmp_path):
-    """Makes a long run, and stops it after the test. Write `checkpoint__every` for `checkpoint.every`."""
+    """Makes a long run of a small regression, or of a Llama, and stops it after the test.
+
+    Write `checkpoint__every` for `checkpoint.every`.
+    """
+    import regression
     from helpers import LONG
 
     import workbench as wb
 
-    def create(**overrides):
+    def create(llama=False, **overrides):
+        task = {} if llama else regression.SETTINGS
         dotted = {key.replace("__", "."): value for key, value in overrides.items()}
-        return wb.Run.create(tmp_path / "run", wb.load_config("tiny", LONG | dotted))
+        return wb.Run.create(tmp_path / "run", wb.load_config("tiny", LONG | task | dotted))
 
     yield create
     wb.Run.open(tmp_path / "run").stop()

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import assert_same_losses, long_reference
+from regression import assert_numpys_losses
 from stand_in_gpus import gpu_environment
 
 import workbench as wb
@@ -116,7 +116,7 @@ def test_two_launched_workers_on_four_gpus_train_on_two_each(host, live):
     taken = [re.findall("took (.*)", process.communicate(timeout=300)[0]) for process in workers]
     assert taken == [["0,1"], ["2,3"]]
     assert (run.status.step, run.status.devices) == (3, 4)
-    assert_same_losses(run, long_reference())
+    assert_numpys_losses(run)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import sys
 import psutil
 import pytest
 from helpers import LONG, assert_same_losses, cli, eventually, long_reference, processes_of
+from regression import assert_numpys_losses
 
 import workbench as wb
 from workbench.runs.control.command_queue import CommandQueue
@@ -17,10 +18,10 @@ pytestmark = pytest.mark.thorough
 
 
 def test_pause_resize_resume_and_stop(live):
-    run = live()
+    run = live(llama=True)
     assert run.pause().state == run.stop().state == run.checkpoint().state == "created"
     assert run.start(until=10, devices=8).state == "starting"
-    for second_trainer in (run.start, lambda: run.train(devices=1), lambda: live(checkpoint__keep=1)):
+    for second_trainer in (run.start, lambda: run.train(devices=1), lambda: live(llama=True, checkpoint__keep=1)):
         with pytest.raises(wb.WorkbenchError, match="already training"):
             second_trainer()
     assert (run.wait().state, run.status.step, run.checkpoints) == ("paused", 10, [10])
@@ -63,7 +64,7 @@ def test_a_run_without_spare_devices_grows_in_a_new_process(live):
     assert run.wait(run.status.step + 2).capacity == 4
     run.stop()
     assert list(run.metrics().devices.drop_duplicates()) == [2, 1, 4]
-    assert_same_losses(run, long_reference(), steps=60)
+    assert_numpys_losses(run)
 
 
 def test_a_run_outlives_its_starter_and_is_steered_without_jax(live):
@@ -105,7 +106,7 @@ def test_a_dead_run_never_reads_as_running(live):
 
 
 def test_a_workers_error_is_raised_by_wait(live):
-    run = live(optimizer__learning_rate=1e30)
+    run = live(llama=True, optimizer__learning_rate=1e30)
     run.start(devices=1)
     with pytest.raises(wb.RunFailed, match="not finite"):
         run.wait()
@@ -137,7 +138,7 @@ def test_two_processes_give_the_single_device_losses(tmp_path):
 @pytest.mark.slow
 @pytest.mark.longest
 def test_fifty_resizes_do_not_grow_memory_without_bound(live):
-    run = live(model__layers=1, optimizer__name="adamw")
+    run = live(llama=True, model__layers=1, optimizer__name="adamw")
     run.start(devices=1)
     run.wait(1)
     resident = []

@@ -5,6 +5,7 @@ import signal
 import pytest
 import small_tasks
 from helpers import assert_same_losses, eventually, long_reference, processes_of
+from regression import assert_numpys_losses
 from soak_kills import soak
 
 import workbench as wb
@@ -36,11 +37,11 @@ def test_killed_frozen_and_terminated_workers(live):
     processes_of(run, "worker")[1].terminate()
     assert (run.wait().state, run.checkpoints[-1]) == ("stopped", len(run.metrics()))
     assert list(run.events().event).count("lost") == 2 and run.goodput().steps_redone == redone
-    assert_same_losses(run, long_reference(), steps=60)
+    assert_numpys_losses(run)
 
 
 def test_carries_on_with_fewer_and_grows_back(live):
-    run = live(elastic__min_devices=1, checkpoint__every=4)
+    run = live(llama=True, elastic__min_devices=1, checkpoint__every=4)
     run.start(devices=4, processes=2)
     running_on(run, 4)
     eventually(lambda: run.checkpoints)

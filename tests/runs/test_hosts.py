@@ -3,8 +3,9 @@
 import re
 
 import pytest
-from helpers import assert_same_losses, eventually, long_reference
+from helpers import eventually
 from hosts import Host, require, script_from_manual
+from regression import assert_numpys_losses
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +39,7 @@ def test_the_run_comes_back_after_the_link_is_cut(live, tmp_path):
         assert [process.wait(60) for process in launched] == [0, 0]
     assert list(run.events().event).count("placed") == 2
     assert run.status.processes == 2
-    assert_same_losses(run, long_reference(), steps=60)
+    assert_numpys_losses(run)
 
 
 def test_a_host_that_cannot_resolve_the_first_says_so(live, tmp_path):

@@ -6,7 +6,8 @@ import sys
 
 import psutil
 import pytest
-from helpers import assert_same_losses, eventually, long_reference, popen, tool
+from helpers import eventually, popen, tool
+from regression import assert_numpys_losses
 
 import workbench as wb
 from workbench.devices.cluster import free_port
@@ -75,7 +76,7 @@ def test_a_detected_group_saves_together_on_sigterm(live):
     workers[1].terminate()
     assert all("switches: False False" in worker.communicate(timeout=120)[0] for worker in workers)
     assert (run.status.state, run.status.processes, run.checkpoints[-1]) == ("stopped", 2, run.status.step)
-    assert_same_losses(run, long_reference(), steps=60)
+    assert_numpys_losses(run)
 
 
 @pytest.mark.slow
@@ -92,7 +93,7 @@ def test_a_fixed_group_under_mpirun_is_steered_like_any_other(live):
             assert launcher.wait(60) == 0
         finally:
             launcher.terminate()
-    assert_same_losses(run, long_reference())
+    assert_numpys_losses(run)
 
 
 @pytest.mark.slow
@@ -130,4 +131,4 @@ def test_torchrun_goes_from_three_agents_to_two_and_back(live):
             if agent.poll() is None:
                 kill(agent)
     assert list(run.metrics().devices[lambda d: d.diff() != 0])[-3:] == [3, 2, 3]
-    assert_same_losses(run, long_reference(), steps=60)
+    assert_numpys_losses(run)

@@ -4,11 +4,10 @@ import os
 import stat
 
 import pytest
-from helpers import LONG, assert_same_losses, eventually
+from helpers import eventually
 from hosts import Host, require, script_from_manual
+from regression import assert_numpys_losses
 from stand_in_gpus import gpu_environment
-
-import workbench as wb
 
 pytestmark = pytest.mark.slow
 
@@ -85,7 +84,4 @@ def test_a_job_saves_before_its_time_limit_and_comes_back_on_more_tasks(node, li
     run.stop()
     wait_for_job("COMPLETED")
     assert run.goodput().steps_redone == 0
-
-    reference = wb.Run.create(tmp_path / "reference", wb.load_config("tiny", LONG))
-    reference.train(until=signalled_at + 10, devices=2, progress=False)
-    assert_same_losses(run, reference, steps=signalled_at + 10)
+    assert_numpys_losses(run)

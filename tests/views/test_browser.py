@@ -92,7 +92,7 @@ def lab(tmp_path_factory):
 
 
 def test_start_pause_resize_resume_restart_and_reattach(lab, live, tmp_path):
-    page, run = lab.page, live()
+    page, run = lab.page, live(llama=True)
     show = f"import workbench as wb\nrun = wb.Run.open({str(run.directory)!r})\nwb.control_panel(run)"
     lab.write("live.ipynb", [show, "await run.until(10**6)"])
     lab.open("live.ipynb")
