@@ -1,10 +1,12 @@
 """Conversations and prompts. test_fine_tuning_oracles.py compares tokens and losses with those of transformers."""
 
 import datetime
+import json
 import re
 
 import chats
 import numpy as np
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -49,8 +51,34 @@ def shown(run):
             "u:1<stop>a:⟦2<stop>⟧",
         ),
         (chats.SHORT, {"prompt": "2+2=", "completion": "4"}, "<go>2+2=⟦4<stop>⟧"),
+        (chats.SHORT, {"prompt": "<go>2+2=", "completion": "4"}, "<go>2+2=⟦4<stop>⟧"),
+        (chats.SHORT, [{"from": "human", "value": "1"}, {"from": "gpt", "value": "2"}], "u:1<stop>a:⟦2<stop>⟧"),
+        (chats.SHORT, turns(*[[{"type": "text", "text": text}] * 2 for text in "12"]), "u:11<stop>a:⟦22<stop>⟧"),
+        (
+            chats.SHORT,
+            [*turns("1"), {"role": "assistant", "content": "2", "weight": 0}, *turns("3", "4")],
+            "u:1<stop>a:2<stop>u:3<stop>a:⟦4<stop>⟧",
+        ),
+        (
+            chats.LIKE_MISTRAL,
+            {"messages": turns(*"1234"), "tools": '["f"]'},
+            '[1]⟦2<stop>⟧["f"][3]⟦4<stop>⟧',
+        ),
+        (chats.LIKE_OLMO, turns(*"1234"), "u:1<go>a:⟦2<go>⟧u:3<go>a:⟦4<stop>⟧"),
     ],
-    ids=["llama3", "qwen3", "messages as a prompt", "roles as people type them", "text as a prompt"],
+    ids=[
+        "llama3",
+        "qwen3",
+        "messages as a prompt",
+        "roles as people type them",
+        "text as a prompt",
+        "a start token in the prompt",
+        "ShareGPT",
+        "parts",
+        "a weight of 0",
+        "mistral",
+        "olmo",
+    ],
 )
 def test_only_answers_are_scored(tmp_path, template, record, expected):
     assert shown(create(tmp_path, [record] * 2, template, ONE_ROW)) == expected
@@ -61,6 +89,49 @@ def test_a_table_of_conversations_gives_the_same_rows(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"talk": conversations(40)}), tmp_path / "chats.parquet")
     config = run.config.override({"data.path": tmp_path / "chats.parquet", "data.field": "talk"})
     assert repr(wb.Run.create(tmp_path / "table", config).batch(3)) == repr(run.batch(3))
+
+
+def test_conversations_that_are_written_as_json_in_cells_give_the_same_rows(tmp_path):
+    run = create(tmp_path, conversations(40))
+    table = pandas.DataFrame({"Messages": map(json.dumps, conversations(40))})
+    table.to_csv(tmp_path / "chats.csv")
+    for field in ("text", "messages"):
+        config = run.config.override({"data.path": tmp_path / "chats.csv", "data.field": field})
+        assert repr(wb.Run.create(tmp_path / field, config).batch(3)) == repr(run.batch(3))
+    pandas.DataFrame({"messages": conversations(40)}).to_csv(tmp_path / "chats.csv")
+    with pytest.raises(wb.WorkbenchError, match="row 1, cannot be used.*is not JSON.*json.dumps"):
+        wb.Run.create(tmp_path / "as python writes it", config)
+
+
+def test_a_tools_call_in_a_table_gets_no_arguments_of_another(tmp_path):
+    calls = [[*turns("?"), {"role": "assistant", "tool_calls": [{name: 1}]}] for name in "ab" * 4]
+    run = create(tmp_path, calls, chats.WITH_TOOLS)
+    pyarrow.parquet.write_table(pyarrow.table({"messages": calls}), tmp_path / "chats.parquet")
+    table = wb.Run.create(tmp_path / "table", run.config.override({"data.path": tmp_path / "chats.parquet"}))
+    assert repr(table.batch(1)) == repr(run.batch(1))
+    assert '⟦[{"a": 1}]<stop>⟧' in repr(table.batch(1))
+
+
+def test_a_field_of_answers_follows_its_prompt(tmp_path):
+    whole = turns(*"1234")
+    for number, chosen in enumerate([whole[3:], whole]):
+        records = [{"prompt": whole[:3], "chosen": chosen}] * 2
+        run = create(tmp_path, records, overrides=ONE_ROW | {"data.field": "chosen"}, name=f"run{number}")
+        assert shown(run) == "u:1<stop>a:2<stop>u:3<stop>a:⟦4<stop>⟧"
+
+
+@pytest.mark.parametrize(
+    "record, template, message",
+    [
+        ([{"role": "system", "content": "!"}, *turns("1", "2")], chats.SHORT.replace("messages", "messages[1:]"), "'system' messages"),
+        ([*turns("1"), {"role": "assistant", "content": "", "tool_calls": [{}]}], chats.SHORT, "leaves out tool calls"),
+        (turns("1", "<think>hm</think>2"), "{{ messages[-1].content.split('</think>')[-1] }}.", "the reasoning"),
+        ({"text": "1 2 " * 20, "messages": turns("1", "2")}, chats.SHORT, "'text' is trained on, with no mask"),
+    ],
+)
+def test_what_is_not_trained_on_is_named(tmp_path, record, template, message):
+    with pytest.warns(UserWarning, match=message):
+        create(tmp_path, [record] * 2, template)
 
 
 def test_an_epoch_has_every_training_conversation_once_and_whole(tmp_path):
@@ -85,8 +156,11 @@ def test_packing_wastes_under_a_twentieth(median, room):
 
 @pytest.mark.parametrize("too_long, counted", [("cut", "1 are cut and 1 are dropped"), ("drop", "0 are cut and 2 are")])
 def test_what_is_too_long_or_has_no_answer_is_counted(tmp_path, too_long, counted):
-    records = [turns("a", "x" * 99), turns("x" * 99, "a"), turns("alone"), *conversations(9)]
-    with pytest.warns(UserWarning, match="no answer"), pytest.warns(UserWarning, match=f"of 11 examples, {counted}"):
+    records = [turns("a", "x" * 99), turns("x" * 99, "a"), turns("alone"), turns("a", None), *conversations(9)]
+    with (
+        pytest.warns(UserWarning, match="2 record.*no answer"),
+        pytest.warns(UserWarning, match=f"of 11 examples, {counted}"),
+    ):
         run = create(tmp_path, records, overrides={"data.too_long": too_long})
     texts = {run.batch(1).spell(tokens) for tokens, _ in documents_of(run.batch(1))}
     assert ("u:a<stop>a:" + "x" * 27 in texts) == (too_long == "cut")
@@ -95,7 +169,8 @@ def test_what_is_too_long_or_has_no_answer_is_counted(tmp_path, too_long, counte
 @pytest.mark.parametrize(
     "record, template, message",
     [
-        ([{"from": "human", "value": "Hi"}], chats.SHORT, "line 3, cannot be used.*`role` and `content`"),
+        (turns([{"type": "image"}], "a cat"), chats.SHORT, "line 3, cannot be used.*Only text"),
+        ([{"speaker": "me", "said": "Hi"}], chats.SHORT, "line 3, cannot be used.*`role` and `content`"),
         ([{"role": "user"}], chats.SHORT, "line 3, cannot be used.*no `content`"),
         ({"text": "Hi"}, chats.SHORT, "line 3, cannot be used"),
         (TWO_TURNS, "{{ raise_exception('Roles must alternate') }}", "line 1, cannot be used.*Roles must alternate"),

@@ -81,6 +81,7 @@ def as_bytes(documents):
         ("parquet.txt", parquet(TEXTS)),
         ("parquet.bin", parquet(TEXTS)),
         ("records", json_lines(TEXTS, "body")),
+        ("list.txt", json.dumps([{"body": text} for text in TEXTS], indent=1)),
         ("records.txt", json_lines(TEXTS, "body")),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -115,6 +116,23 @@ def test_other_files_are_refused_by_what_they_are(tmp_path, name, content, messa
 def test_a_field_is_refused_for_files_that_have_none(tmp_path, name, content):
     with pytest.raises(wb.WorkbenchError, match=f"data.field is 'body', but .*{name} holds"):
         create(tmp_path / "run", write(tmp_path / name, content), field="body")
+
+
+def test_a_data_set_among_its_scripts_is_not_read_as_text_but_source_code_is(tmp_path):
+    records = json.dumps([{"instruction": "Say", "output": text} for text in TEXTS], indent=1)
+    for name, content in {"data.json": records, "README.md": "# A", "LICENSE": "MIT", "clean.py": "pass"}.items():
+        write(tmp_path / "clone" / name, content)
+    with pytest.raises(wb.WorkbenchError, match="data.json, record 1, .*Alpaca's format"):
+        create(tmp_path / "run", tmp_path / "clone")
+    write(tmp_path / "clone" / "clean.py", "pass\n" * len(records))
+    assert records in bytes(sum(tokens_of(create(tmp_path / "run", tmp_path / "clone")), [])).decode()
+
+
+def test_a_test_split_is_held_out_where_there_is_no_validation_split(tmp_path):
+    write(tmp_path / "data" / "train.jsonl", json_lines(TEXTS[:10]))
+    write(tmp_path / "data" / "test.jsonl", json_lines(TEXTS[10:]))
+    run = create(tmp_path / "run", tmp_path / "data", validation_path=tmp_path / "data")
+    assert tokens_of(run) == (as_bytes(TEXTS[:10]), as_bytes(TEXTS[10:]))
 
 
 def test_a_held_out_file_is_not_trained_on(tmp_path):

@@ -1,6 +1,7 @@
 import collections
 
 import numpy as np
+import pandas
 import pytest
 from helpers import assert_same_losses, cli, uninterrupted
 
@@ -68,6 +69,40 @@ def test_a_fork_with_other_weights_repeats_and_skips_no_row(trained, tmp_path):
     for name, rows in found.items():
         alone = rows_by_source((create(tmp_path, name, **{name: 1}), range(1, 11)))[name]
         assert rows == alone[: len(rows)]
+
+
+def test_a_source_that_comes_back_goes_on_where_it_was(trained, tmp_path):
+    without = trained.fork(tmp_path / "without", overrides={"data.mixture": sources(tmp_path, a=1)})
+    again = without.fork(tmp_path / "again", overrides={"data.mixture": sources(tmp_path, b=1)})
+    rows = rows_by_source((trained, range(1, 11)), (again, range(11, 16)))["b"]
+    assert sorted(rows) == list(range(100, 160))
+
+
+def test_a_fork_to_other_data_starts_its_first_epoch(tmp_path):
+    (source,) = sources(tmp_path, b=1)
+    del source["weight"]
+    changed = {f"data.{key}": path for key, path in source.items()} | {"train.batch_size": 6}
+    fork = uninterrupted().fork(tmp_path / "fork", step=20, overrides=changed)
+    assert sorted(rows_by_source((fork, range(21, 31)))["b"]) == list(range(100, 160))
+
+
+def test_two_fields_of_one_file_are_two_sources(tmp_path):
+    pandas.DataFrame({"en": ["a" * 99] * 40, "fr": ["b" * 99] * 40}).to_csv(tmp_path / "both.csv")
+
+    def mixture(**weights):
+        return {"data.mixture": [{"path": tmp_path / "both.csv", "field": f, "weight": w} for f, w in weights.items()]}
+
+    run = wb.Run.create(tmp_path / "run", wb.load_config("tiny", mixture(en=3, fr=1)))
+    run.train(until=2, devices=1, progress=False)
+    fork = run.fork(tmp_path / "fork", overrides=mixture(en=1, fr=1))
+    assert [source.window_offset for source in fork.config.data.mixture] == [12, 4]
+
+
+def test_no_source_trains_on_what_another_holds_out(tmp_path):
+    first, second = sources(tmp_path, a=1, b=1)
+    second["path"] = [second["path"], first["validation_path"]]
+    run = wb.Run.create(tmp_path / "run", wb.load_config("tiny", {"data.mixture": [first, second]}))
+    assert len(rows_by_source((run, range(1, 17)))["b"]) == 64
 
 
 @pytest.mark.parametrize("is_mixed", [False, True])

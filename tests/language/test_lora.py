@@ -1,7 +1,9 @@
 """LoRA. test_fine_tuning_oracles.py loads its exports with PEFT."""
 
 import shutil
+import warnings
 
+import chats
 import jax
 import numpy as np
 import pytest
@@ -100,6 +102,40 @@ def test_a_fork_freezes_its_parents_weights_and_outlives_it(tmp_path):
     assert again.train(until=66, devices=2, progress=False).step == 66
     with pytest.raises(wb.WorkbenchError, match="cannot change model.lora"):
         again.fork(tmp_path / "refused", overrides={"model.lora": None})
+
+
+def test_a_fork_trains_as_a_new_run_on_the_exported_weights_does(base, tmp_path):
+    """So Adam's bias correction, the warm-up and the decay all begin at the fork."""
+    parent = uninterrupted()
+    fresh = create_lora(tmp_path, base)
+    same = {"data.path": fresh.config.data.path, "optimizer": fresh.config.optimizer.model_dump()}
+    fork = parent.fork(tmp_path / "fork", overrides=LORA | same | {"train.steps": 80})
+    fork.train(until=63, devices=1, progress=False)
+    for run in (fork, fresh):
+        run.train(devices=1, progress=False)
+    columns = ["loss", "learning_rate"]
+    np.testing.assert_allclose(fork.metrics()[columns][60:], fresh.metrics()[columns], rtol=1e-4)
+
+
+def test_an_adapter_says_what_it_cannot_record_and_keeps_its_alpha(tuned, tmp_path):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        tuned.export(tmp_path / "plain", adapter=True)
+    longer = tuned.fork(tmp_path / "longer", overrides={"model.rope_theta": 5e5, "model.context": 64})
+    with pytest.warns(UserWarning, match="differs from its base model in rope_theta, which"):
+        longer.export(tmp_path / "adapter", adapter=True)
+    with pytest.raises(wb.WorkbenchError, match="cannot change model.lora's rank, alpha"):
+        tuned.fork(tmp_path / "louder", overrides={"model.lora.alpha": 64})
+
+
+def test_a_base_model_borrows_the_chat_template_of_its_tokenizer(base, tmp_path):
+    lender = shutil.copytree(base, tmp_path / "instruct")
+    (lender / "chat_template.jinja").write_text(chats.SHORT)
+    data = {"data.path": chats.write_records(tmp_path / "chats.jsonl", [chats.turns("1", "2")] * 2)}
+    with pytest.raises(wb.WorkbenchError, match="Set data.tokenizer to an instruction-tuned model"):
+        create_lora(tmp_path, base, data)
+    run = create_lora(tmp_path, base, data | {"data.tokenizer": lender})
+    assert "u:1<stop>a:⟦2<stop>⟧" in repr(run.batch(1))
+    assert (run.export(tmp_path / "exported", step=0) / "chat_template.jinja").read_text() == chats.SHORT
 
 
 def test_it_needs_weights_to_start_from(tmp_path):

@@ -31,6 +31,22 @@ LIKE_QWEN3 = """{%- set found = namespace(question=0) %}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<go>assistant\\n' }}{% endif %}"""
 
+# No generation prompt, and the tools stand before the last question.
+LIKE_MISTRAL = """{%- set questions = messages | selectattr('role', 'equalto', 'user') | list %}
+{%- for message in messages %}
+    {%- if message == questions[-1] and tools %}{{ tools | tojson }}{% endif %}
+    {{- '[' + message.content + ']' if message.role == 'user' else message.content + '<stop>' }}
+{%- endfor %}"""
+
+# The last answer ends with another marker than the others.
+LIKE_OLMO = """{% for m in messages %}
+{{- m.role[0] + ':' + m.content + ('<stop>' if loop.last else '<go>') }}{% endfor %}
+{{- 'a:' if add_generation_prompt }}"""
+
+WITH_TOOLS = """{% for m in messages %}
+{{- m.role[0] + ':' + (m.content or m.tool_calls | tojson) + '<stop>' }}{% endfor %}
+{{- 'a:' if add_generation_prompt }}"""
+
 SHORT = """{% for m in messages %}{{ m.role[0] + ':' + m.content + '<stop>' }}{% endfor %}
 {{- 'a:' if add_generation_prompt }}"""
 

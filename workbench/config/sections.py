@@ -60,6 +60,8 @@ class OptimizerConfig(Section):
     """Under `wsd`, the last share of the steps, in which the rate falls linearly."""
     cooldown: Cooldown | None = None
     """Replaces the rest of the schedule by a linear fall to the final rate. `run.fork(cooldown=)` sets it."""
+    start_step: Annotated[NonNegativeInt, ShapesState] = 0
+    """The step at which the optimizer and its schedule begin. A fork that turns LoRA on sets it."""
     warmup_steps: NonNegativeInt = 10
     """The number of steps in which the rate rises to its peak."""
     final_fraction: float = Field(0.1, ge=0, le=1)

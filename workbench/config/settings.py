@@ -215,7 +215,8 @@ def validate(kind: type[S], values: Mapping[str, Any], overrides: Mapping[str, A
         for name in parents:
             child = section.get(name) or {}
             if not isinstance(child, Mapping):
-                raise WorkbenchError(f"Cannot set {dotted}: {name} is a single value, not a section.")
+                what = "a list that must be given whole" if isinstance(child, list | tuple) else "a single value"
+                raise WorkbenchError(f"Cannot set {dotted}: {name} is {what}, not a section.")
             section[name] = dict(child)
             section = section[name]
         section[last] = value

@@ -1,6 +1,8 @@
 """What a file holds, by its first bytes, so that nothing is trained on as raw text or tokens by mistake."""
 
+import codecs
 import contextlib
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,11 +44,12 @@ def _is_text(start: bytes) -> bool:
     return len(start) >= _LEAST_TEXT_BYTES and not damaged and not _CONTROL.search(start)
 
 
-def _is_json_lines(start: bytes, field: str) -> bool:
-    """Returns whether the first line is an object with the field, or the first two are objects."""
+def _has_json_records(start: bytes, field: str) -> bool:
+    """Returns whether, of a list's items or else of the lines, the first has the field or the first two are objects."""
+    text = start.removeprefix(codecs.BOM_UTF8).strip()
+    parse = functools.partial(pydantic_core.from_json, allow_partial="trailing-strings")
     with contextlib.suppress(ValueError):
-        lines = start.removeprefix(b"\xef\xbb\xbf").strip().splitlines()[:2]
-        records = [pydantic_core.from_json(line, allow_partial="trailing-strings") for line in lines]
+        records = parse(text)[:2] if text.startswith(b"[") else list(map(parse, text.splitlines()[:2]))
         are_objects = all(isinstance(record, dict) and record for record in records)
         return bool(records) and are_objects and (len(records) == 2 or field in records[0])
     return False
@@ -65,6 +68,19 @@ def _first_bytes(path: Path) -> tuple[bytes, bool]:
         return stream.read(_SNIFFED_BYTES), True
 
 
+def records_among_texts(sources: list[Source], field: str) -> list[Source]:
+    """Returns the `.json` files of records, if those make up most of a folder of texts. Else it returns all.
+
+    That tells a data set with a few scripts from source code with a few JSON files.
+    """
+    named_json = [path for path, kind in sources if kind == "text" and path.suffix.lower() == ".json"]
+    records = [Source(path, "json") for path in named_json if _has_json_records(_first_bytes(path)[0], field)]
+    if not records:
+        return sources
+    own_bytes, all_bytes = (sum(path.stat().st_size for path, _ in each) for each in (records, sources))
+    return records if 2 * own_bytes > all_bytes else sources
+
+
 def identify(key: str, source: Source, data: DataConfig) -> Source:
     """Returns `source` with the kind that it really is, or refuses it by what it is. The config's `key` named it."""
     path, named = source
@@ -78,7 +94,7 @@ def identify(key: str, source: Source, data: DataConfig) -> Source:
     kind = next((kind for pattern, kind in _READ.items() if re.match(pattern, start, re.DOTALL)), named)
     if kind != "text" and _WEB_PAGE.match(start):
         raise refusal("a web page, as a failed download leaves one. Download it again")
-    if kind in ("text", "tokens") and path.suffix.lower() != ".json" and _is_json_lines(start, data.field):
+    if kind in ("text", "tokens") and path.suffix.lower() != ".json" and _has_json_records(start, data.field):
         kind = "json"
     if kind == "tokens" and data.dtype != "uint8" and _is_text(start):
         raise refusal("text, and not tokens. Give it the suffix .txt, or set data.dtype=uint8 to take its bytes")

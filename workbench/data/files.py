@@ -9,7 +9,7 @@ from pathlib import Path
 
 from workbench.arguments import expand_home
 from workbench.config.data import DataConfig
-from workbench.data.contents import identify
+from workbench.data.contents import identify, records_among_texts
 from workbench.data.splits import choose_split
 from workbench.data.text import documents
 from workbench.data.text.documents import Kind, Source
@@ -144,6 +144,7 @@ def find(key: str, paths: Paths, data: DataConfig, skip: Skip, held_out: Sequenc
     A folder or a glob gives its files in sorted order, less other splits. Files that are `held_out` are left out.
     """
     entries = _entries(key, paths, data.field, skip, _KINDS | _LATER_KINDS)
+    entries = [records_among_texts(entry, data.field) for entry in entries]
     found = [source for entry in entries for source in choose_split(key, entry, held_out)]
     if found and not _without(found, held_out):
         warnings.warn(f"{key} has only files that are also held out, so val_loss is a training loss.", stacklevel=2)

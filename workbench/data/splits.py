@@ -25,10 +25,10 @@ def _split_of(source: Source, root: str) -> str | None:
 
 def choose_split(key: str, sources: Sequence[Source], held_out: Sequence[Source]) -> list[Source]:
     """Leaves out the other splits, if the one that `key` is for is among `sources`. A warning names them."""
-    wanted = "validation" if key.endswith("validation_path") else "train"
     root = os.path.commonpath([source.path.parent for source in sources]) if sources else ""
     splits = {source: _split_of(source, root) for source in sources}
-    if wanted not in splits.values():
+    choices = ("validation", "test") if key.endswith("validation_path") else ("train",)
+    if not (wanted := next((split for split in choices if split in splits.values()), None)):
         return list(sources)
     in_use = {source.path.resolve() for source in held_out}
     others = [source for source in sources if splits[source] not in (wanted, None)]

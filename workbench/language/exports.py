@@ -21,7 +21,7 @@ from workbench.language.pretrained import DESCRIPTION
 from workbench.model import lora
 from workbench.model.blueprint import Blueprint
 from workbench.model.huggingface import export as writing
-from workbench.model.huggingface.config import exported_config
+from workbench.model.huggingface.config import exported_config, read_config
 from workbench.training.kind import RunFiles, Snapshot
 
 
@@ -92,6 +92,20 @@ def _description(run: RunFiles) -> Path | None:
     return run.path / "pretrained" if run.config.model.pretrained else None
 
 
+def _warn_of_another_architecture(run: RunFiles) -> None:
+    """An adapter is loaded on to its base model's config.json, which lacks what a fork has changed since."""
+    base = frozen_weights.own_folder(run) or run.path / "pretrained"
+    with contextlib.suppress(WorkbenchError):  # transformers has no class for the model
+        as_base = run.config.override(read_config(base)).model
+        ours, theirs = (exported_config(model, None) for model in (run.config.model, as_base))
+        if changed := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
+            warnings.warn(
+                f"The run differs from its base model in {', '.join(changed)}, which an adapter cannot record. Load "
+                "the base model with the run's values, or export without `adapter`.",
+                stacklevel=8,
+            )
+
+
 def export(run: RunFiles, snapshot: Snapshot, folder: Path, adapter: bool) -> None:
     model = run.config.model
     if model.factory:
@@ -101,6 +115,7 @@ def export(run: RunFiles, snapshot: Snapshot, folder: Path, adapter: bool) -> No
     description = _description(run)
     theirs = exported_config(model, description)
     if adapter:
+        _warn_of_another_architecture(run)
         snapshot.read(functools.partial(_write_adapter, run, snapshot, folder))
     else:
         snapshot.read(functools.partial(_write_weights, run, snapshot, folder, theirs["model_type"]))

@@ -31,10 +31,10 @@ def own_folder(run: RunFiles | None) -> Path | None:
 def pin(folder: Path, config: Config, parent: RunFiles | None) -> dict[str, Any]:
     """Returns what a new run records of its frozen weights. The fork of a LoRA run gets a copy of its parent's."""
     before, now = parent.config.model if parent else None, config.model
-    if before and before.lora and (not now.lora or _shapes(before) != _shapes(now)):
+    if before and before.lora and (not now.lora or _fixed_settings(before) != _fixed_settings(now)):
         raise WorkbenchError(
-            "A fork keeps the saved state, so it cannot change model.lora's rank, targets or dtype, or turn it off. "
-            "Export the run, and give that as a new run's model.pretrained."
+            "A fork keeps the saved state, so it cannot change model.lora's rank, alpha, targets or dtype, or turn it "
+            "off. Export the run, and give that as a new run's model.pretrained."
         )
     if now.lora and not (parent or now.pretrained):
         raise WorkbenchError("model.lora needs weights to start from. Set model.pretrained, or fork a run with it.")
@@ -44,8 +44,8 @@ def pin(folder: Path, config: Config, parent: RunFiles | None) -> dict[str, Any]
     return {IS_OWN: True} if now.lora and before and (inherited or not before.lora) else {}
 
 
-def _shapes(model: Any) -> tuple:
-    return model.lora.rank, model.lora_targets, model.lora.dtype or model.dtype
+def _fixed_settings(model: Any) -> tuple:
+    return model.lora.rank, model.lora.alpha or model.lora.rank, model.lora_targets, model.lora.dtype or model.dtype
 
 
 def _check_present(folder: Path) -> None:

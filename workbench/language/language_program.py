@@ -181,7 +181,8 @@ class LanguageProgram(Program):
         return stored | {frozen_weights.CHECKSUMS: self._checksums(state.frozen)} if state.frozen else stored
 
     def from_stored(self, stored: dict[str, Any]) -> TrainState:
-        state = train_state.from_stored(stored, self.state, whole=bool(self.config.optimizer.factory))
+        optimizer = self.config.optimizer
+        state = train_state.from_stored(stored, self.state, bool(optimizer.factory), optimizer.start_step)
         if not self.state.frozen:
             return state
         frozen = frozen_weights.load(self.config, self._base, self.state.frozen, stored[frozen_weights.CHECKSUMS])

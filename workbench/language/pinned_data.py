@@ -21,6 +21,7 @@ from workbench.data.corpus import Corpus
 from workbench.data.mixture import Mixture
 from workbench.data.text import cache, encoders, tokenizer_files
 from workbench.errors import WorkbenchError
+from workbench.language import pretrained
 from workbench.language.sources import BY_CONTENT, DataSource, are_shards, open_encoder, open_sources, tokenizer_folder
 from workbench.training.kind import RunFiles
 
@@ -78,8 +79,8 @@ def _copy_inputs(folder: Path, config: Config, parent: RunFiles | None) -> None:
     if config.data.tokenizer in BUILT_IN_TOKENIZERS:
         return
     if config.model.pretrained:
-        if config.data.tokenizer != config.model.pretrained:
-            warnings.warn("data.tokenizer is not used, since model.pretrained brings its own.", stacklevel=2)
+        if config.data.tokenizer != config.model.pretrained and not parent:
+            pretrained.borrow_chat_template(folder, config.data.tokenizer)
     elif parent:
         shutil.copytree(parent.path / "tokenizer", folder / "tokenizer")
     else:
@@ -176,6 +177,8 @@ def pin_corpus(folder: Path, config: Config, parent: RunFiles | None) -> dict[st
     record["counts"] = {name: _counts(source) for name, source in sources.items()}
     for name, source in sources.items():
         _warn_of_losses(source, record["counts"][name], config.model.context)
+        if record.get(BY_CONTENT):
+            source.warn_of_what_is_not_read()
     has_tokenizer = record["text"] or tokenizer_folder(folder, config)
     tokenizer_size = open_encoder(folder, config, record).size if has_tokenizer else None
     return record | _fingerprints(sources) | {"vocabulary": _vocabulary(_corpora(sources), config, tokenizer_size)}

@@ -1,10 +1,15 @@
 """A run's pretrained model: pinning and checking it when the run is created, and keeping its description."""
 
+import contextlib
+import tempfile
+import warnings
 from pathlib import Path
 
 from workbench.arguments import expand_home
 from workbench.config.sections import Config
+from workbench.data.chat.template import default_source
 from workbench.data.text import tokenizer_files
+from workbench.data.text.encoders import HuggingFace
 from workbench.disk import copy_matching
 from workbench.errors import WorkbenchError
 from workbench.model.huggingface import finding
@@ -70,3 +75,23 @@ def copy_description(folder: Path, config: Config, parent: RunFiles | None) -> N
     if not (source / "tokenizer.json").exists():
         raise WorkbenchError(f"{source} has no tokenizer.json. Save the tokenizer there with transformers.")
     copy_matching(source, folder / "pretrained", DESCRIPTION)
+
+
+def borrow_chat_template(folder: Path, tokenizer: str) -> None:
+    """Gives the base model of the run in `folder` the chat template of `data.tokenizer`, such as its tuned twin's."""
+    own = folder / "pretrained"
+    with tempfile.TemporaryDirectory() as scratch:
+        lender = Path(scratch) / "tokenizer"
+        if not default_source(own):
+            with contextlib.suppress(WorkbenchError):
+                tokenizer_files.copy_tokenizer(tokenizer, lender)
+        if not (template := default_source(lender)):
+            warnings.warn("data.tokenizer is not used, since model.pretrained brings its own.", stacklevel=2)
+            return
+        ours, theirs = (HuggingFace(each / tokenizer_files.TOKENIZER).vocabulary for each in (own, lender))
+    if ours != theirs:
+        warnings.warn(
+            "data.tokenizer and its chat template are not used: its tokens are not the model's.", stacklevel=2
+        )
+        return
+    (own / "chat_template.jinja").write_text(template, "utf-8")

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from workbench.data.chat.template import checked_messages
+from workbench.data.chat.messages import checked_messages, lacks_an_answer
 from workbench.devices import runtime
 from workbench.errors import WorkbenchError
 from workbench.language import pinned_data
@@ -127,6 +127,8 @@ def _continue_ids(
 def _answer(run: RunFiles, snapshot: Snapshot, conversation: Any, *draws: Any) -> list[dict[str, Any]]:
     """The answer ends at the template's end marker, or at the tokenizer's end token."""
     messages = checked_messages(conversation)
+    if any(map(lacks_an_answer, messages)):
+        raise WorkbenchError("An assistant's message in the prompt has no `content`.")
     encoder = example_encoder(run.path, run.config, run.record)
     tokenizer = encoder.tokenizer
     prompt, marker = encoder.ids([encoder.template.render(messages, prompts=True), encoder.template.frame[1].strip()])

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,7 @@ class DataSource:
     def __init__(self, folder: Path, config: Config, record: dict[str, Any], data: DataConfig, name: str):
         self.data = data
         self.key = f"data.mixture's {name}" if name else "data"
+        self.neighbours: Sequence[DataSource] = ()  # the mixture's other sources
         self._folder = folder
         self._config = config
         self._record = record
@@ -67,7 +69,8 @@ class DataSource:
     def training_files(self) -> list[Source]:
         data = self.data
         paths = data.path or [corpus.download(data) if data.url else self._folder / "corpus.txt"]
-        found = self._find(f"{self.key}.path", paths, data, _is_ours, self.held_out_files)
+        held_out = [file for source in (self, *self.neighbours) for file in source.held_out_files]
+        found = self._find(f"{self.key}.path", paths, data, _is_ours, held_out)
         if self._record.get(BY_CONTENT):
             contents.check_field(f"{self.key}.path", found + self.held_out_files, data.field)
         return found
@@ -84,6 +87,23 @@ class DataSource:
                 f"Of {self.key}.path and validation_path, one has conversations and the other does not."
             )
         return True in found
+
+    def warn_of_what_is_not_read(self) -> None:
+        """Looks at the first records of the first file."""
+        first, field = self.training_files[0], self.data.field
+        if not self.has_examples:
+            if documents.also_holds_examples(first, field):
+                warnings.warn(
+                    f"{self.key}: the records' {field!r} is trained on, with no mask. To train on their answers alone, "
+                    f"set data.field=messages, or remove {field!r} from records with a prompt and a completion.",
+                    stacklevel=2,
+                )
+        elif omitted := example_encoder(self._folder, self._config, self._record).omissions(first, field):
+            warnings.warn(
+                f"{self.key}: the chat template leaves out {' and '.join(omitted)}, so that is not trained on. "
+                "Take a tokenizer with another template, or change the conversations.",
+                stacklevel=2,
+            )
 
     def _read(self, sources: Sequence[Source]) -> Corpus:
         if are_shards(sources):
@@ -134,4 +154,7 @@ class DataSource:
 
 
 def open_sources(folder: Path, config: Config, record: dict[str, Any]) -> dict[str, DataSource]:
-    return {name: DataSource(folder, config, record, data, name) for name, data in config.data.sources().items()}
+    sources = {name: DataSource(folder, config, record, data, name) for name, data in config.data.sources().items()}
+    for source in sources.values():
+        source.neighbours = [other for other in sources.values() if other is not source]
+    return sources

@@ -40,19 +40,9 @@ class TrainState:
         """The parameters together with any frozen weights."""
         return joined(self.params, self.frozen)
 
-    def after(self, step: int) -> "TrainState":
-        """Returns a first state that stands at `step`, with the optimizer's counts there too, for its schedules."""
-
-        def counted(path: Any, x: Any) -> Any:
-            return x + step if path and path[-1] == jax.tree_util.GetAttrKey("count") else x
-
-        return dataclasses.replace(
-            self, step=self.step + step, opt_state=jax.tree.map_with_path(counted, self.opt_state)
-        )
-
 
 def _stored_path(path: Any, whole: bool) -> Keys | None:
-    """Returns where a leaf is stored, or None for a built-in optimizer's step count, which equals the state's.
+    """Returns where a leaf is stored, or None for a built-in optimizer's step count, which follows from the state's.
 
     Its moments are stored as `mu/<parameter>` and `nu/<parameter>`, so that no checkpoint depends on how optax nests.
     """
@@ -74,12 +64,14 @@ def to_stored(state: TrainState, whole: bool) -> dict[str, Any]:
     return nest((keys, leaf) for keys, leaf in leaves if keys)
 
 
-def from_stored(stored: dict[str, Any], like: TrainState, whole: bool) -> TrainState:
-    """The inverse of `to_stored`. It has no frozen weights."""
+def from_stored(stored: dict[str, Any], like: TrainState, whole: bool, start_step: int) -> TrainState:
+    """The inverse of `to_stored`, for an optimizer that began at `start_step`. It has no frozen weights."""
 
     def restore(path: Any, leaf: Any) -> Any:
         if keys := _stored_path(path, whole):
             return fetch(stored, keys, leaf)
-        return jax.make_array_from_callback((), leaf.sharding, lambda _: np.array(stored["step"]))
+        return jax.make_array_from_callback(
+            (), leaf.sharding, lambda _: np.array(stored["step"]) - np.int32(start_step)
+        )
 
     return with_owners(_unfrozen(like), jax.tree.map_with_path(restore, with_names(_unfrozen(like))))

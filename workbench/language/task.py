@@ -106,19 +106,25 @@ class LanguageTask(TaskKind):
                     "shapes, as learned positions do with model.context. Create a new run."
                 )
 
-    def continue_data(self, parent: Config, child: Config, step: int, skipped: int) -> Config:
-        return forked_data.continue_data(parent, child, step, skipped)
+    def continue_data(
+        self, parent: RunFiles, child: Config, record: dict[str, Any], step: int, skipped: int
+    ) -> tuple[Config, dict[str, Any]]:
+        return forked_data.continue_data(parent, child, record, step, skipped)
+
+    def restarts_optimizer(self, parent: Config, child: Config) -> bool:
+        return bool(child.model.lora and not parent.model.lora)
 
     def forked_state(self, parent: RunFiles, snapshot: Snapshot, child: RunFiles, step: int) -> dict[str, Any] | None:
         """A fork that turns LoRA on freezes its parent's weights, and starts with a new optimizer state."""
-        if parent.config.model.lora or not child.config.model.lora:
+        if not self.restarts_optimizer(parent.config, child.config):
             return None
         from workbench.language import exports, frozen_weights
         from workbench.language.language_program import LanguageProgram
 
         exports.write_base(parent, snapshot, child.path / frozen_weights.FOLDER)
         program = LanguageProgram(child.config, snapshot.last_mesh(), run=child)
-        return program.to_stored(program.init().after(step))
+        state = program.init()
+        return program.to_stored(dataclasses.replace(state, step=state.step + step))
 
     def batch(self, run: RunFiles, snapshot: Snapshot, step: int) -> ShownBatch:
         rows = pinned_data.open_batches(run).train(step, np.arange(run.config.train.batch_size))

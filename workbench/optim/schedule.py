@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,13 +34,14 @@ def learning_rate(config: Config, done: Any, xp: Any = jnp) -> Any:
     options = config.optimizer
     peak = options.learning_rate if _peak.get() is None else _peak.get()
     steps = config.train.steps
-    decay_start = options.warmup_steps
+    begun = options.start_step
+    decay_start = begun + options.warmup_steps
     if options.schedule == "wsd":
-        decay_start = max(decay_start, steps - round(options.decay_fraction * steps))
+        decay_start = max(decay_start, steps - round(options.decay_fraction * (steps - begun)))
     progress = xp.clip((done - decay_start) / max(1, steps - decay_start), 0, 1)
     decays = {"linear": 1 - progress, "wsd": 1 - progress, "cosine": (1 + xp.cos(xp.pi * progress)) / 2}
     left = decays.get(options.schedule, 1)
-    warm = xp.minimum(1, (done + 1) / max(1, options.warmup_steps))
+    warm = xp.minimum(1, (done - begun + 1) / max(1, options.warmup_steps))
     rate = peak * warm * (options.final_fraction + (1 - options.final_fraction) * left)
     if (cooldown := options.cooldown) is None:
         return rate
@@ -51,5 +51,5 @@ def learning_rate(config: Config, done: Any, xp: Any = jnp) -> Any:
 
 
 def make_schedule(config: Config) -> Callable[[Any], Any]:
-    """Returns `learning_rate` as an optax schedule."""
-    return functools.partial(learning_rate, config)
+    """Returns `learning_rate` as an optax schedule, which takes the optimizer's own count of steps."""
+    return lambda count: learning_rate(config, count + config.optimizer.start_step)

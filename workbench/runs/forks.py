@@ -46,7 +46,11 @@ def _save(child: RunDirectory, step: int, tree: dict[str, Any], row: dict[str, A
         saver.wait()
 
 
-def _with_schedule(parent: Config, child: Config, step: int, cooldown: int | None) -> Config:
+def _with_schedule(run: RunDirectory, child: Config, step: int, cooldown: int | None) -> Config:
+    parent = run.config
+    restarts = run.kind.restarts_optimizer(parent, child)
+    if restarts or parent.optimizer.start_step > step:
+        child = child.override({"optimizer.start_step": step})
     rate = float(learning_rate(parent, step, np))
     if cooldown:
         return child.override({"train.steps": step + cooldown, "optimizer.cooldown": {"step": step, "rate": rate}})
@@ -54,7 +58,7 @@ def _with_schedule(parent: Config, child: Config, step: int, cooldown: int | Non
         raise WorkbenchError(f"train.steps is {child.train.steps}, before the checkpoint of step {step}. Raise it.")
     if child.optimizer.cooldown != parent.optimizer.cooldown:
         return child
-    if any(getattr(child.optimizer, key) != getattr(parent.optimizer, key) for key in _SCHEDULE_KEYS):
+    if restarts or any(getattr(child.optimizer, key) != getattr(parent.optimizer, key) for key in _SCHEDULE_KEYS):
         return child.override({"optimizer.cooldown": None})  # the user's new schedule replaces an inherited cooldown
     new_rate = float(learning_rate(child, step, np))
     if not math.isclose(new_rate, rate, rel_tol=_NOTICEABLE_JUMP):
@@ -102,10 +106,7 @@ def fork(
         shutil.rmtree(folder)  # an earlier try's checkpoint may have been pruned while it was copied
         folder.mkdir()
         done = chosen or 0
-        scheduled = _with_schedule(
-            run.config, run.kind.continue_data(run.config, config, done, skipped), done, cooldown
-        )
-        inputs.write_inputs(folder, scheduled, run, done)
+        inputs.write_inputs(folder, _with_schedule(run, config, done, cooldown), run, done, skipped)
         child = RunDirectory(folder)
         run.kind.check_fork(run, child)
         if cooldown and (scheduler := next((key for key in _SCHEDULERS if key in config.hooks()), None)):

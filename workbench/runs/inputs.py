@@ -24,10 +24,12 @@ def pin_paths(config: Config) -> Config:
     return kind_of(config).pin_paths(config.override(references))
 
 
-def write_inputs(folder: Path, given: Config, parent: RunDirectory | None = None, step: int = 0) -> None:
+def write_inputs(
+    folder: Path, given: Config, parent: RunDirectory | None = None, step: int = 0, skipped: int = 0
+) -> None:
     """Fills `folder` with a run's config, record, and copies of what could change under it.
 
-    A fork names its `parent`, and the `step` at which it left.
+    A fork names its `parent`, the `step` at which it left, and how many batches it has `skipped`.
     """
     kind = kind_of(given)
     config = pin_paths(given) if parent else kind.resolve(pin_paths(given))
@@ -37,6 +39,8 @@ def write_inputs(folder: Path, given: Config, parent: RunDirectory | None = None
         record["parent"] = {"id": parent.record["id"], "directory": str(parent.path), "step": step}
     mirroring.check_remote(config, record["id"])
     config, inputs = kind.pin_inputs(folder, config, parent)
+    if parent:
+        config, inputs = kind.continue_data(parent, config, inputs, step, skipped)
     stored_config.write_config(folder, config, record | inputs)
 
 

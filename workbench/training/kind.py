@@ -109,11 +109,18 @@ class TaskKind:
     def check_fork(self, parent: RunFiles, child: RunFiles) -> None:
         """Raises if the parent's state cannot go on with the inputs that the child has pinned."""
 
-    def continue_data(self, parent: Config, child: Config, step: int, skipped: int) -> Config:
-        """Returns a fork's config, set to go on after the parent's first `step` batches and `skipped` more."""
-        rows = step * (parent.train.batch_size - child.train.batch_size)  # for a task that reads window_offset
+    def continue_data(
+        self, parent: RunFiles, child: Config, record: dict[str, Any], step: int, skipped: int
+    ) -> tuple[Config, dict[str, Any]]:
+        """Returns a fork's config and record, set to go on after the parent's `step` batches and `skipped` more."""
+        rows = step * (parent.config.train.batch_size - child.train.batch_size)  # for a task that reads window_offset
         batches = child.train.skipped_batches + skipped
-        return child.override({"data.window_offset": child.data.window_offset + rows, "train.skipped_batches": batches})
+        overrides = {"data.window_offset": child.data.window_offset + rows, "train.skipped_batches": batches}
+        return child.override(overrides), record
+
+    def restarts_optimizer(self, parent: Config, child: Config) -> bool:
+        """Returns whether a fork's optimizer starts afresh, and its schedule with it."""
+        return False
 
     def forked_state(self, parent: RunFiles, snapshot: Snapshot, child: RunFiles, step: int) -> dict[str, Any] | None:
         """Returns the tree of a fork's first checkpoint, or None if that is a copy of its parent's."""

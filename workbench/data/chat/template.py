@@ -1,10 +1,12 @@
 """A tokenizer's chat template, rendered in a sandbox as `transformers` renders it."""
 
+import contextlib
 import datetime
 import functools
 import json
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,6 +19,9 @@ from workbench.errors import WorkbenchError
 
 Messages = Sequence[dict[str, Any]]
 _PROBE = "\ue000"  # a private character, which no template writes
+_PROBING_ANSWER = {"role": "assistant", "content": _PROBE}
+_MARKER = re.compile(r"\s*<[^<>]*>")
+_END_OF_REASONING = "</think>"
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -59,6 +64,10 @@ def _special_tokens(folder: Path) -> dict[str, str]:
     return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
 
 
+def default_source(folder: Path) -> str | None:
+    return _sources(folder).get("default")
+
+
 class ChatTemplate:
     """The template among a tokenizer's files in `folder`. If it writes the date, that is always `today`.
 
@@ -70,8 +79,9 @@ class ChatTemplate:
         sources = _sources(folder) if folder else {}
         if not folder or "default" not in sources:
             raise WorkbenchError(
-                "Conversations need a tokenizer with a chat template, and this run's has none. Take an "
-                "instruction-tuned model or its tokenizer, or save a chat_template.jinja beside the tokenizer.json."
+                "Conversations need a tokenizer with a chat template, and this run's has none. Set "
+                "data.tokenizer to an instruction-tuned model, or to a folder with a chat_template.jinja beside "
+                "its tokenizer.json."
             )
         self._special = _special_tokens(folder)
         is_dated = any("strftime_now" in source for source in sources.values())
@@ -98,24 +108,39 @@ class ChatTemplate:
     @functools.cached_property
     def frame(self) -> tuple[str, str]:
         """What stands before an answer and after it, wherever in a conversation that is."""
-        question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}
+        question = {"role": "user", "content": "?"}
         asked, prompted = self.render([question]), self.render([question], prompts=True)
-        early, last = self.render([question, answer, question]), self.render([question, answer])
+        early = self.render([question, _PROBING_ANSWER, question])
+        last = self.render([question, _PROBING_ANSWER])
         header = os.path.commonprefix([prompted, early])[len(os.path.commonprefix([asked, early])) :]
-        return header, os.path.commonprefix([text.partition(_PROBE)[2] for text in (early, last)])
+        after_early, after_last = (text.partition(_PROBE)[2] for text in (early, last))
+        shared = os.path.commonprefix([after_early, after_last])
+        marker = _MARKER.match(after_early)  # the last answer may end with another, which starts alike
+        return header, max(shared, marker[0] if marker else "", key=len)
 
-    def _end_of(self, text: str, messages: Messages, tools: Any, prompts: bool, after: int) -> int:
-        """Returns where in `text` the rendering of its first `messages` ends.
-
-        A template may write earlier turns otherwise than the last, as Qwen3's drops their reasoning. Then this looks
-        for the next header or end marker.
-        """
-        if messages and text.startswith(part := self.render(messages, tools, prompts)):
-            return len(part)
-        sought = self.frame[0 if prompts else 1]
+    def _end_of(self, sought: str, text: str, after: int) -> int:
         if not sought or (found := text.find(sought, after)) < 0:
             raise WorkbenchError("The chat template does not show where an assistant's turn begins and ends.")
         return found + len(sought)
+
+    def _span(self, text: str, messages: Messages, tools: Any, number: int, after: int) -> tuple[int, int]:
+        """Returns where in `text` the answer `number` lies, which is somewhere past `after`.
+
+        Usually the text starts with the rendering of its first messages. But a template may write earlier turns
+        otherwise than the last: Qwen3's drops their reasoning, and Mistral's moves the system prompt. Then this looks
+        for the next header and end marker, or without a header for where another answer would change the text.
+        """
+        header, closing = self.frame
+        if number and text.startswith(prompt := self.render(messages[:number], tools, prompts=True)):
+            start = len(prompt)
+        elif header:
+            start = self._end_of(header, text, after)
+        else:
+            other = self.render([*messages[:number], _PROBING_ANSWER, *messages[number + 1 :]], tools)
+            start = len(os.path.commonprefix([text, other]))
+        if text.startswith(answered := self.render(messages[: number + 1], tools)):
+            return start, len(answered)
+        return start, self._end_of(closing, text, start)
 
     def answers(self, messages: Messages, tools: Any = None) -> tuple[str, dict[int, tuple[int, int]]]:
         """Returns the text, and by message where each of the assistant's lies, from the generation prompt on."""
@@ -123,26 +148,24 @@ class ChatTemplate:
         spans = {}
         end = 0
         for number in (number for number, message in enumerate(messages) if message["role"] == "assistant"):
-            start = self._end_of(text, messages[:number], tools, True, end)
-            end = self._end_of(text, messages[: number + 1], tools, False, start)
-            spans[number] = start, end
+            _, end = spans[number] = self._span(text, messages, tools, number, end)
         return text, spans
 
+    def omissions(self, messages: Messages, tools: Any = None) -> Iterator[str]:
+        """Yields what the conversation has and its text lacks."""
+        text = self.render(messages, tools)
 
-def _role(given: Any) -> Any:
-    """A turn of "Assistant" would otherwise go unscored."""
-    plain = str(given).strip().lower()
-    return plain if plain in ("system", "user", "assistant", "tool") else given
+        def is_left_out(number: int, **change: Any) -> bool:
+            with contextlib.suppress(WorkbenchError):
+                return text == self.render(
+                    [*messages[:number], messages[number] | change, *messages[number + 1 :]], tools
+                )
+            return False
 
-
-def checked_messages(given: Any) -> list[dict[str, Any]]:
-    """Drops the empty keys that a table gives each message because another has them."""
-    for message in given if isinstance(given, list | tuple) else [given]:
-        if not isinstance(given, list | tuple) or not isinstance(message, dict) or not message.get("role"):
-            raise WorkbenchError(
-                f"A conversation is a list of objects with `role` and `content`, not of {message!r:.60}."
-            )
-        if message.get("content") is None and not message.get("tool_calls"):
-            raise WorkbenchError(f"The message {message!r:.60} has no `content`.")
-    filled = [{key: value for key, value in each.items() if value is not None or key == "content"} for each in given]
-    return [message | {"role": _role(message["role"])} for message in filled]
+        for number, message in enumerate(messages):
+            if message["content"] and is_left_out(number, content=_PROBE):
+                yield f"the content of {message['role']!r} messages"
+            if message.get("tool_calls") and is_left_out(number, tool_calls=[]):
+                yield "tool calls"
+        if messages and _END_OF_REASONING in str(messages[-1]["content"]) and _END_OF_REASONING not in text:
+            yield "the reasoning in the last answer"

@@ -14,6 +14,7 @@ from typing import IO, Any, Literal, NamedTuple
 import pydantic_core
 
 from workbench.config.data import USUAL_FIELD
+from workbench.data.chat.messages import is_conversation
 from workbench.errors import WorkbenchError
 
 Kind = Literal["tokens", "text", "json", "parquet", "arrow", "csv", "tar"]
@@ -58,6 +59,13 @@ def _plain_record(line: bytes, field: str) -> str | None:
     except (ValueError, KeyError, TypeError):
         return None
     return text if isinstance(text, str) else None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object in a column the keys of all the others, so one tool's call has another's arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 class Reader:
@@ -149,11 +157,9 @@ class Reader:
         return self._numbered(self._csv(stream) if self._kind == "csv" else self._arrow(stream), "row")
 
     def _columns(self, names: Sequence[str]) -> list[str]:
-        if self._field in names:
-            return [name for name in names if name in (self._field, "tools")]
-        if self._field != USUAL_FIELD or not has_example(names):
+        if self._field not in names and not (self._field == USUAL_FIELD and has_example(names)):
             raise self._no_field(str(self._path), names)
-        return [name for name in names if name in _EXAMPLE_FIELDS]
+        return [name for name in names if name in (self._field, *_EXAMPLE_FIELDS)]
 
     def _arrow(self, stream: IO[bytes]) -> Iterator[dict[str, Any]]:
         try:
@@ -171,7 +177,8 @@ class Reader:
             columns = self._columns(table.schema.names)
             batches = (batch.select(columns) for batch in table)
         for batch in batches:
-            yield from batch.to_pylist()
+            for row in batch.to_pylist():
+                yield {column: _without_nulls(value) for column, value in row.items()}
 
     def _csv(self, stream: IO[bytes]) -> Iterator[dict[str, Any]]:
         """The first line names the columns, and shows whether commas, tabs or semicolons separate them."""
@@ -181,7 +188,7 @@ class Reader:
         separator = max("\t,;" if ".tsv" in self._path.suffixes else ",\t;", key=header.count)
         rows = csv.DictReader(itertools.chain([header], text), delimiter=separator, strict=True)
         names = [name.strip() for name in rows.fieldnames or ()]
-        spelling = {} if self._field in names else {self._field.lower(): self._field}
+        spelling = {known.lower(): known for known in (*_EXAMPLE_FIELDS, self._field) if known not in names}
         rows.fieldnames = [spelling.get(name.lower(), name) for name in names]
         self._columns(rows.fieldnames)
         for row in rows:
@@ -221,8 +228,13 @@ class Reader:
             raise WorkbenchError(f"{where} has {text!r:.40} in {self._field!r}, not text. Fix it, or set data.field.")
         return text or ""
 
-    def _no_field(self, where: str, fields: Iterable[str]) -> WorkbenchError:
-        return WorkbenchError(f"{where} has no field {self._field!r}. Set data.field to one of {list(fields)!r:.200}.")
+    def _no_field(self, where: str, fields: Collection[str]) -> WorkbenchError:
+        advice = f"Set data.field to one of {list(fields)!r:.200}."
+        if "instruction" in fields and "output" in fields:
+            advice = (
+                "It is in Alpaca's format. Save its instruction and input as `prompt`, and its output as `completion`."
+            )
+        return WorkbenchError(f"{where} has no field {self._field!r}. {advice}")
 
 
 def has_example(fields: Collection[str]) -> bool:
@@ -240,8 +252,14 @@ def holds_examples(source: Source, field: str) -> bool:
         if field not in fields:
             return field == USUAL_FIELD and has_example(fields)
         if fields[field] is not None:
-            return isinstance(fields[field], list)
+            return is_conversation(fields[field])
     return False
+
+
+def also_holds_examples(source: Source, field: str) -> bool:
+    """Returns whether documents that are read from the usual field have conversations or prompts beside them."""
+    has_records = field == USUAL_FIELD and source.kind not in ("text", "tokens")
+    return has_records and any(map(has_example, _first_fields(source, field)))
 
 
 def starts_with_a_record(source: Source, field: str) -> bool:

@@ -12,6 +12,7 @@ from workbench.config.model import PEFT_NAMES, ModelConfig
 from workbench.disk import write_json
 from workbench.model.huggingface.families import FAMILIES
 from workbench.model.huggingface.files import SINGLE
+from workbench.model.huggingface.finding import is_local
 from workbench.model.huggingface.tensors import parameters, renamed
 
 
@@ -49,6 +50,7 @@ def write_adapter(folder: Path, config: ModelConfig, base: str, shapes: Any, rea
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
+        "revision": config.revision if base == config.pretrained and not is_local(base) else None,
         "r": config.lora.rank,
         "lora_alpha": config.lora.alpha or config.lora.rank,
         "target_modules": [PEFT_NAMES[target] for target in config.lora_targets],

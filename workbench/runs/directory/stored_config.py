@@ -17,6 +17,7 @@ from workbench.training.kind import Changes, kind_of
 _LATER_KEYS = {
     "model": ("experts", "top_k", "expert_width", "normalize_top_k", "capacity", "balance", "lora"),
     "data": ("mask_documents", "end_token", "too_long", "mixture"),
+    "optimizer": ("start_step",),
     "train": ("skipped_batches",),
     "elastic": ("step_timeout_seconds", "stop_timeout_seconds"),
     "placement": ("compiler_options",),
