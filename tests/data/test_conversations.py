@@ -123,7 +123,11 @@ def test_a_field_of_answers_follows_its_prompt(tmp_path):
 @pytest.mark.parametrize(
     "record, template, message",
     [
-        ([{"role": "system", "content": "!"}, *turns("1", "2")], chats.SHORT.replace("messages", "messages[1:]"), "'system' messages"),
+        (
+            [{"role": "system", "content": "!"}, *turns("1", "2")],
+            chats.SHORT.replace("messages", "messages[1:]"),
+            "'system' messages",
+        ),
         ([*turns("1"), {"role": "assistant", "content": "", "tool_calls": [{}]}], chats.SHORT, "leaves out tool calls"),
         (turns("1", "<think>hm</think>2"), "{{ messages[-1].content.split('</think>')[-1] }}.", "the reasoning"),
         ({"text": "1 2 " * 20, "messages": turns("1", "2")}, chats.SHORT, "'text' is trained on, with no mask"),

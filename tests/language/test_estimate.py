@@ -86,6 +86,8 @@ def test_a_ranking_says_why_each_mesh_loses_and_which_kernels_it_lacks():
     ranked = wb.rank_meshes(llama(4096, 64), 8).set_index("mesh")
     assert "fastest" in ranked.why.iloc[0] and "activation traffic" in ranked.why["tensor=8"]
     assert ranked.why["data=8"].startswith("It needs") and not any(ranked.notes[["fsdp=8", "stage=8"]])
+    by_remat = wb.rank_meshes("llama-8b", 8).groupby("remat").why.agg(lambda why: why.str.contains("remat").any())
+    assert dict(by_remat) == {False: False, True: True}
     notes = wb.rank_meshes(llama(50_001, 8), 8).notes[0]
     assert "50,001 is no multiple of 128" in notes and "context axis was not tried" in notes
     experts = wb.rank_meshes("qwen3-30b-a3b", 16).set_index("mesh")

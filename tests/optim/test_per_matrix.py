@@ -192,3 +192,28 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(wb.WorkbenchError, match=message):
             mistake()
+
+
+def test_extra_arguments_may_mix_numbers_with_other_values():
+    def update(grad, state, _, *, how):
+        return grad * how["gain"] * len(how["name"]) * sum(how["flags"]), state
+
+    tx = wb.per_matrix(optax.GradientTransformationExtraArgs(optax.init_empty_state, update))
+    ones = jnp.ones((2, 2))
+    updates, _ = tx.update(ones, tx.init(ones), how={"gain": 5.0, "name": "abc", "flags": [True, True]})
+    np.testing.assert_array_equal(updates, 30 * ones)
+
+
+def test_a_state_that_would_lose_precision_is_refused():
+    summing = optax.GradientTransformation(jnp.ones_like, lambda grad, total, _: (grad, total + jnp.float32(1e-3)))
+    tx, ones = wb.per_matrix(summing), jnp.ones((2, 2), jnp.bfloat16)
+    with pytest.raises(wb.WorkbenchError, match=r"was bfloat16\[2,2\], and after an update it is float32"):
+        tx.update(ones, tx.init(ones))
+
+
+def test_a_closure_that_jax_cannot_take_is_explained():
+    replicated = NamedSharding(wb.make_mesh("x=2"), P())
+    ones, rate = jnp.ones((2, 2), device=replicated), jnp.ones((), device=replicated)
+    with pytest.raises(wb.WorkbenchError, match="cannot close over an array of the mesh"):
+        tx = wb.per_matrix(optax.scale(rate))
+        tx.update(ones, tx.init(ones))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from pathlib import Path
 
 import bowl
 import jax
@@ -107,6 +108,35 @@ def test_a_point_that_fails_does_not_stop_the_others(tmp_path):
     assert "It leaves out 1 point that did not finish." in "".join(assert_legible(wb.show(result)))
 
 
+def test_a_point_is_not_trained_again_when_the_grid_gains_a_key(tmp_path):
+    (first,) = sweep(tmp_path, {RATE: np.float32([0.1])}).runs
+    wider = sweep(tmp_path, {RATE: [0.1], "seed": [0, 1]})
+    assert list(wider.table().seed) == [0, 1]
+    assert list(wider.runs) == [first, "learning_rate=0.1,seed=1"]
+
+
+@pytest.mark.filterwarnings("ignore:The best", "ignore:.*has changed", "ignore:.*was edited")
+def test_after_a_fix_a_diverged_point_starts_afresh_and_finished_ones_are_named(tmp_path):
+    def sweep_with(curvature, folder):
+        source = Path(bowl.__file__).read_text().replace('"curvature", 1', f'"curvature", {curvature}')
+        (tmp_path / "mine.py").write_text(source)
+        config = wb.load_config("tiny", BOWL | {"train.task": f"{tmp_path}/mine.py:build"})
+        return wb.sweep(tmp_path / folder, config, {RATE: [1e-6, 0.5]}, devices=1, progress=False).table()
+
+    assert list(sweep_with(1e4, "edited").state) == ["finished", "diverged"]
+    with pytest.warns(UserWarning, match="1 of the 2 points, such as learning_rate=1e-06, were trained before"):
+        fixed = sweep_with(1, "edited")
+    assert fixed.loss.iloc[1] == sweep_with(1, "fresh").loss.iloc[1]
+    assert wb.Run.open(tmp_path / "edited" / "learning_rate=0.5").checkpoints
+
+
+def test_each_point_has_a_mirror_of_its_own(tmp_path):
+    config = wb.load_config("tiny", BOWL | {"checkpoint.remote": f"{tmp_path}/mirror"})
+    result = wb.sweep(tmp_path / "sweep", config, {"seed": [0, 1]}, devices=1, progress=False)
+    assert [run.mirrored for run in result.runs.values()] == [6, 6]
+    assert sorted(os.listdir(tmp_path / "mirror")) == ["seed=0", "seed=1"]
+
+
 def test_the_tasks_of_a_slurm_array_share_the_points(tmp_path, monkeypatch):
     for name, value in {"COUNT": 2, "MIN": 3, "MAX": 5, "STEP": 2}.items():
         monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
@@ -129,6 +159,7 @@ def test_the_tasks_of_a_slurm_array_share_the_points(tmp_path, monkeypatch):
         ({RATE: [0.1, -1]}, {}, "should be greater than 0"),
         ({"seed": range(10**9)}, {}, "may have 10,000 points"),
         ({"train.task": [f"{bowl.__file__}:build", "nowhere.py:build"]}, {}, "nowhere.py"),
+        ({"placement.devices": [1, 2]}, {}, r"would train on 1 device\(s\) here, and not on 2"),
         ({"seed": [0]}, {"part": (2, 2)}, "no part 2 of 2"),
         ({"seed": [0]}, {"mesh": "fsdp=3"}, "3"),
     ],

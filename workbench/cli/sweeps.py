@@ -68,6 +68,6 @@ def sweep(
     result = sweep(directory, common, swept, devices, mesh=mesh, part=_parse_part(part))
     table = result.table()
     print(table.to_string(index=False))
-    if result.tuned_keys and len(best := result.best()):
+    if len(table) > 1 and len(best := result.best()):
         print(f"\nThe best, by {best.attrs['metric']} over the seeds:\n{best.to_string(index=False)}")
     raise typer.Exit(1 if (table.state == "failed").any() else 0)

@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -257,6 +258,14 @@ class Config(Section):
             if axis not in used and size != 1:
                 advice = "Only the built-in decoder has a pipeline." if axis == "stage" else suggest(axis, used)
                 raise WorkbenchError(f"No rule in placement.rules uses the mesh axis {axis!r}. {advice}")
+        is_dense = not (self.model.experts or self.model.factory or self.model.pretrained or self.train.task)
+        is_for_experts = all(name == "expert" for name, axes in self.rules if "expert" in axes)
+        if is_dense and is_for_experts and parse_sizes(sizes).get("expert", 1) != 1:
+            warnings.warn(
+                "The model has no experts, so the devices of the axis `expert` only repeat one another's work. "
+                "Set model.experts, or give them to fsdp.",
+                stacklevel=1,
+            )
 
     def override(self, overrides: Mapping[str, Any] | None) -> "Config":
         """Returns a copy with dotted keys, such as `{"train.steps": 40}`, replaced."""

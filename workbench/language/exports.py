@@ -112,6 +112,11 @@ def export(run: RunFiles, snapshot: Snapshot, folder: Path, adapter: bool) -> No
         raise WorkbenchError("Only the built-in decoder can be exported. Use run.restore() for a model.factory.")
     if adapter and not model.lora:
         raise WorkbenchError("Only a run with model.lora has an adapter. Leave `adapter` out to export the model.")
+    if model.capacity:
+        warnings.warn(
+            "transformers has no model.capacity, so the export drops no tokens, and its losses differ from the run's.",
+            stacklevel=6,
+        )
     description = _description(run)
     theirs = exported_config(model, description)
     if adapter:

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from workbench.config.model import ModelConfig
 from workbench.config.sections import Config
 from workbench.data import files
 from workbench.data.batches import Batches
@@ -34,6 +36,15 @@ def _only_paths_differ(first: Config, second: Config) -> bool:
     return before == after
 
 
+def _warn_of_an_untrained_router(model: ModelConfig) -> None:
+    if model.experts and model.top_k == 1 and model.normalize_top_k and not (model.factory or model.pretrained):
+        warnings.warn(
+            "With model.top_k=1, the chosen expert's weight is normalised to 1, so only the balance loss trains the "
+            "router. Set model.normalize_top_k=false.",
+            stacklevel=2,
+        )
+
+
 class LanguageTask(TaskKind):
     """Beyond a user's task, it pins a corpus, a tokenizer and a pretrained model when its run is created."""
 
@@ -55,6 +66,7 @@ class LanguageTask(TaskKind):
         return pretrained.with_sizes(config)
 
     def pin_inputs(self, folder: Path, config: Config, parent: RunFiles | None) -> tuple[Config, dict[str, Any]]:
+        _warn_of_an_untrained_router(config.model)
         record = {}
         if config.model.lora or parent and parent.config.model.lora:
             from workbench.language import frozen_weights

@@ -149,9 +149,7 @@ class DeviceShare:
             each for leaf in (self.params | self.frozen).values() for each in leaf.fallbacks if not each.expected
         )
         reasons = {each.name: each.reason.rstrip(".") for each in unexpected}
-        sentences = [
-            f"{name} is not split, so each device has all of it: {reason}." for name, reason in reasons.items()
-        ]
+        sentences = [f"The dimension {name} is not split: {reason}." for name, reason in reasons.items()]
         if (layers := self.config.model.layers) % self.stages:
             slots = math.ceil(layers / self.stages) * self.stages
             sentences.append(f"The {layers} layers take as long as {slots}, to divide among {self.stages} stages.")

@@ -94,9 +94,9 @@ def _best_on_each_mesh(config: Config, devices: int, chip: Hardware) -> Iterator
         yield _Candidate(predict(step, chip), step.microbatches, step.remat, step.share.idle_axes)
 
 
-def _why(candidate: _Candidate, best: Estimate) -> str:
+def _why(candidate: _Candidate, winner: _Candidate) -> str:
     """Returns what a mesh has most of, beside the best: memory if it does not fit, and otherwise time."""
-    estimate = candidate.estimate
+    estimate, best = candidate.estimate, winner.estimate
     if not estimate.fits:
         largest = max(estimate.at_peak, key=estimate.memory.__getitem__)
         needs = f"It needs {format_bytes(estimate.peak_bytes)} of the chip's {format_bytes(estimate.hardware.memory)}"
@@ -109,7 +109,12 @@ def _why(candidate: _Candidate, best: Estimate) -> str:
         return "It is as fast as the first, and needs no less memory."
     own, least = (timing.exposed_seconds(each.seconds, each.hardware) for each in (estimate, best))
     activity = max(own, key=lambda name: own[name] - least.get(name, 0))
-    cause = ", for padding or for work that several devices repeat" if activity == "compute" else ""
+    cause = ""
+    if activity == "compute":
+        needs_remat = candidate.remat and not winner.remat
+        cause = (
+            ", since it needs remat to fit" if needs_remat else ", for padding or for work that several devices repeat"
+        )
     return f"It spends {format_seconds(own[activity] - least.get(activity, 0))} more on {activity}{cause}."
 
 
@@ -120,7 +125,7 @@ def _untried(config: Config, devices: int) -> list[str]:
     return [f"The context axis was not tried, since no factor of {devices} divides the length {length:,}."]
 
 
-def _row(candidate: _Candidate, best: Estimate, notes: list[str]) -> dict[str, Any]:
+def _row(candidate: _Candidate, winner: _Candidate, notes: list[str]) -> dict[str, Any]:
     predicted = candidate.estimate
     return {
         "mesh": format_sizes(predicted.mesh),
@@ -132,7 +137,7 @@ def _row(candidate: _Candidate, best: Estimate, notes: list[str]) -> dict[str, A
         "microbatches": candidate.microbatches,
         "remat": candidate.remat,
         "tokens_per_second": predicted.tokens_per_second,
-        "why": _why(candidate, best),
+        "why": _why(candidate, winner),
         "notes": " ".join([*predicted.kernels, *predicted.fallbacks, *notes]),
     }
 
@@ -164,5 +169,4 @@ def rank_meshes(config: ConfigSource, devices: int, hardware: Chip = "h100") -> 
             "Give a mesh of your own axes to wb.estimate."
         )
     found.sort(key=_Candidate.rank)
-    best = found[0].estimate
-    return pd.DataFrame([_row(candidate, best, _untried(loaded, devices)) for candidate in found])
+    return pd.DataFrame([_row(candidate, found[0], _untried(loaded, devices)) for candidate in found])

@@ -17,10 +17,15 @@ from workbench.optim.per_matrix.tracing import Traits, find_traits
 Array = jax.Array
 
 
-def _outline(state: Any) -> tuple[Any, list[Any]]:
-    """A state may change between floating types, and is then stored in its first one."""
-    arrays, structure = jax.tree.flatten(state)
-    return structure, [(x.shape, jnp.issubdtype(x.dtype, jnp.floating) or x.dtype) for x in arrays]
+def _fits(after: Any, before: Any) -> bool:
+    """Returns whether a state can be stored in the arrays of the one `before`. Its floats may have become narrower."""
+
+    def fits(new: Array, old: Array) -> bool:
+        are_floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (new, old))
+        return new.shape == old.shape and (jnp.result_type(new, old.dtype) if are_floats else new.dtype) == old.dtype
+
+    structures = {jax.tree.structure(after), jax.tree.structure(before)}
+    return len(structures) == 1 and jax.tree.all(jax.tree.map(fits, after, before))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,9 +59,12 @@ class OneMatrix:
                 f"The transformation turned a gradient of shape {gradient.shape} into "
                 f"{jax.tree.map(jnp.shape, update)}. It must return one matrix of the same shape."
             )
-        if _outline(after) != _outline(state):
+        if not _fits(after, state):
             before, now = (jax.tree.map(lambda x: jax.typeof(x).str_short(), each) for each in (state, after))
-            raise WorkbenchError(f"The transformation's state was {before}, and after an update it is {now}.")
+            raise WorkbenchError(
+                f"The transformation's state was {before}, and after an update it is {now}. "
+                "Have init return the shapes and types that update does."
+            )
         return update.astype(gradient.dtype), after
 
     def _update(self, gradient: Array, param: Array | None, state: Any) -> tuple[Array, Any]:

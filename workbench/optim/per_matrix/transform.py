@@ -1,7 +1,8 @@
 """`per_matrix`: an optax transformation of one matrix, as one of a whole sharded tree."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import jax
@@ -89,17 +90,19 @@ def _first_buffers(transformation: Transformation, plan: MatrixPlan, mesh: Any, 
 def _updates(
     transformation: Transformation,
     mesh: Any,
-    constants: tuple[tuple[str, Any], ...],
+    constants: tuple[Any, tuple[Any, ...]],
     gradients: list[Array],
     state: OwnedState,
     params: list[Array] | None,
-    extra: dict[str, Any],
+    arrays: list[Any],
 ) -> tuple[list[Array], OwnedState]:
-    """`constants` has the extra arguments that are no arrays."""
+    """`constants` and `arrays` are the two halves of the extra arguments, from `_split_extra`."""
     plan = state.plan
+    structure, others_in_extra = constants
 
-    def on_device(blocks: list[Array], buffers: Buffers, params: Any, extra: dict[str, Any]) -> tuple:
-        matrices = {kind: OneMatrix(transformation, kind, extra | dict(constants)) for kind in _kinds(plan.leaves)}
+    def on_device(blocks: list[Array], buffers: Buffers, params: Any, arrays: list[Any]) -> tuple:
+        extra = structure.unflatten(other if x is None else x for x, other in zip(arrays, others_in_extra))
+        matrices = {kind: OneMatrix(transformation, kind, extra) for kind in _kinds(plan.leaves)}
         traits = {kind: matrix.traits(params is not None) for kind, matrix in matrices.items()}
         steps = {  # jitted, so that each is traced once for all of its buckets
             kind: jax.jit(functools.partial(matrix.step, traits[kind], params is not None))
@@ -120,7 +123,7 @@ def _updates(
     specs, own = leaf_specs(plan), buffer_spec(plan)
     run = on_each_device(on_device, mesh, (specs, own, params and specs, P()), (specs, own))
     typed = [gradient.astype(leaf.dtype) for gradient, leaf in zip(gradients, plan.leaves)]
-    updates, buffers = run(typed, state.buffers, params, extra)
+    updates, buffers = run(typed, state.buffers, params, arrays)
     return updates, OwnedState(buffers, plan)
 
 
@@ -155,6 +158,28 @@ def _mesh_of_update(plan: MatrixPlan, arrays: list[Any]) -> Any:
     if not plan.mesh:
         return None
     return meshes[0] if meshes else AbstractMesh(tuple(plan.sizes.values()), tuple(plan.sizes))
+
+
+def _split_extra(extra: dict[str, Any]) -> tuple[tuple[Any, tuple[Any, ...]], list[Any]]:
+    """Returns what of the extra arguments is static, and their numbers. Each has None in the other's places."""
+    leaves, structure = jax.tree.flatten(extra)
+    arrays = [leaf if is_array(leaf) or type(leaf) in (int, float) else None for leaf in leaves]
+    return (structure, tuple(leaf if x is None else None for leaf, x in zip(leaves, arrays))), arrays
+
+
+@contextlib.contextmanager
+def _explaining_closures(mesh: Any) -> Iterator[None]:
+    """JAX's `shard_map` cannot yet close over an array whose type has Explicit axes."""
+    try:
+        yield
+    except NotImplementedError as error:
+        if mesh is None or AxisType.Explicit not in mesh.axis_types:
+            raise
+        raise WorkbenchError(
+            "Under Explicit axes, the transformation in per_matrix cannot close over an array of the mesh, such as a "
+            "rate from optax.inject_hyperparams. Apply it in a later stage of optax.chain, pass it to update as an "
+            f"extra argument, or use Auto axes. JAX said: {error}"
+        ) from error
 
 
 def per_matrix(
@@ -193,23 +218,20 @@ def per_matrix(
 
     def init(params: optax.Params) -> OwnedState:
         plan, mesh = _plan(inner, params, matrix_axes, shardings, limit)
-        return OwnedState(first_buffers(plan, mesh, _matrices(params, plan, "parameter")), plan)
+        with _explaining_closures(mesh):
+            return OwnedState(first_buffers(plan, mesh, _matrices(params, plan, "parameter")), plan)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, OwnedState]:
         if not isinstance(state, OwnedState):
             raise wrong_type("state", "what tx.init returned, as in tx.update(grads, state, params)", state)
         gradients = _matrices(updates, state.plan, "gradient")
         weights = None if params is None else _matrices(params, state.plan, "parameter")
-        constants = tuple((name, value) for name, value in extra.items() if not _is_numeric(value))
-        arrays = {name: value for name, value in extra.items() if _is_numeric(value)}
+        constants, arrays = _split_extra(extra)
         mesh = _mesh_of_update(state.plan, [*jax.tree.leaves(state), *gradients])
-        results, state = updates_of(mesh, constants, gradients, state, weights, arrays)
+        with _explaining_closures(mesh):
+            results, state = updates_of(mesh, constants, gradients, state, weights, arrays)
         return with_matrices(updates, results), state
 
     result = PerMatrix(init, update)
     result.plan = lambda params: _plan(inner, params, matrix_axes, shardings, limit)[0]
     return result
-
-
-def _is_numeric(value: Any) -> bool:
-    return all(is_array(leaf) or type(leaf) in (int, float) for leaf in jax.tree.leaves(value))

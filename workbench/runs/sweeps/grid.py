@@ -43,7 +43,9 @@ class Point:
 def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return value.item() if getattr(value, "shape", None) == () else value
+    if getattr(value, "shape", None) != ():
+        return value
+    return float(str(np.float32(value))) if value.dtype == np.float32 else value.item()  # 0.01, and not 0.00999999978
 
 
 def _label(value: Any) -> Any:

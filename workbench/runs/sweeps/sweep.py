@@ -1,7 +1,6 @@
 """`sweep`: trains the points of a grid, one after another, in this process."""
 
 import contextlib
-import json
 import os
 import sys
 import threading
@@ -14,16 +13,15 @@ from tqdm import tqdm
 
 from workbench.arguments import check_flag, check_path
 from workbench.config.sections import ConfigSource, load_config
-from workbench.disk import write_atomically
 from workbench.errors import Diverged, WorkbenchError
 from workbench.runs import inputs
-from workbench.runs.directory import code
 from workbench.runs.directory.run_directory import Status, local_path
 from workbench.runs.local_mesh import local_mesh
 from workbench.runs.placement import resolve_placement
 from workbench.runs.run import Run
+from workbench.runs.sweeps.directories import Points, assign, has_begun, has_old_code, write_record
 from workbench.runs.sweeps.grid import Grid, Point, list_points, own_part
-from workbench.runs.sweeps.results import DIVERGED, ENDED, RECORD, Sweep, state_of
+from workbench.runs.sweeps.results import DIVERGED, ENDED, Sweep, state_of
 
 
 def _check(folder: Path, points: list[Point], devices: Any, mesh: Any) -> None:
@@ -32,25 +30,23 @@ def _check(folder: Path, points: list[Point], devices: Any, mesh: Any) -> None:
         raise WorkbenchError(f"{folder} is a run's directory. A sweep needs one of its own, to put its runs in.")
     for point in points:
         inputs.pin_paths(point.config)
-        resolve_placement(point.config, Status(), devices, mesh)
+        placement = resolve_placement(point.config, Status(), devices, mesh)
+        wanted = point.settings.get("placement.devices")
+        if isinstance(wanted, int) and (size := local_mesh(point.config, placement).size) != wanted:
+            raise WorkbenchError(f"The point {point.name} would train on {size} device(s) here, and not on {wanted}.")
     local_mesh(points[0].config, resolve_placement(points[0].config, Status(), devices, mesh))
 
 
-def _write_record(folder: Path, points: list[Point]) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / RECORD, json.dumps({"points": {p.name: p.settings for p in points}}, indent=2))
-    except OSError as error:
-        raise WorkbenchError(f"Cannot write to {folder}: {error.strerror}.") from None
-
-
-def _open(folder: Path, point: Point) -> Run | None:
+def _open(directory: Path, point: Point) -> Run | None:
     """Returns the point's run, or None if another process has just made it. Another experiment is refused."""
-    existed = (folder / point.name / "run.json").exists()
+    config = point.config
+    if remote := config.checkpoint.remote:  # a mirror holds one run
+        config = config.override({"checkpoint.remote": f"{remote.rstrip('/')}/{directory.name}"})
+    existed = has_begun(directory)
     try:
-        return Run.create(folder / point.name, point.config)
+        return Run.create(directory, config)
     except WorkbenchError:
-        if existed or not (folder / point.name / "run.json").exists():
+        if existed or not has_begun(directory):
             raise
         return None
 
@@ -73,8 +69,8 @@ def _following(bar: tqdm, run: Run, steps_before: int) -> Iterator[None]:
 
 
 def _train(run: Run, devices: Any, mesh: Any) -> None:
-    """A point that has diverged would do so again, unless the user's code has changed. Any other failure is retried."""
-    if run.files.alive or state_of(run) == DIVERGED and not code.edited_since(run.files.events.read()):
+    """A point that has diverged would do so again. Any other failure is retried."""
+    if run.files.alive or state_of(run) == DIVERGED:
         return
     try:
         run.train(devices=devices, mesh=mesh, progress=False)
@@ -85,17 +81,29 @@ def _train(run: Run, devices: Any, mesh: Any) -> None:
             warnings.warn(f"The point {run.directory.name} failed, and the sweep continues: {error}", stacklevel=4)
 
 
-def _train_all(folder: Path, points: list[Point], devices: Any, mesh: Any, progress: bool) -> None:
-    total = sum(point.config.train.steps for point in points)
+def _train_all(folder: Path, points: Points, devices: Any, mesh: Any, progress: bool) -> None:
+    total = sum(point.config.train.steps for point in points.values())
     with tqdm(total=total, unit="step", file=sys.stdout, mininterval=1, position=0, disable=not progress) as bar:
         steps_before = 0
-        for number, point in enumerate(points, 1):
+        for number, (name, point) in enumerate(points.items(), 1):
             bar.set_description(f"Point {number} of {len(points)}", refresh=False)
-            if run := _open(folder, point):
+            if run := _open(folder / name, point):
                 with _following(bar, run, steps_before):
                     _train(run, devices, mesh)
             steps_before += point.config.train.steps
             bar.update(steps_before - bar.n)
+
+
+def _warn_of_doubts(result: Sweep) -> None:
+    if old := [name for name, run in result.runs.items() if has_old_code(run)]:
+        warnings.warn(
+            f"{len(old)} of the {len(result.points)} points, such as {old[0]}, were trained before your code was "
+            "edited. To compare the new code alone, sweep into another directory.",
+            stacklevel=3,
+        )
+    if result.table().state.isin([*ENDED, "failed"]).all():
+        for sentence in result.edge_warnings():
+            warnings.warn(sentence, stacklevel=3)
 
 
 def sweep(
@@ -135,17 +143,16 @@ def sweep(
         raise WorkbenchError("A sweep needs both a config and a grid, such as 'tiny' and {'seed': [0, 1]}.")
     points = list_points(load_config(config), grid)
     number, parts = own_part(part)
-    own = points[number::parts]
     _check(folder, points, devices, mesh)
-    for point in own:
-        if (folder / point.name / "run.json").exists():
-            _open(folder, point)
-    _write_record(folder, points)
+    assigned = assign(folder, points)
+    own = dict(list(assigned.items())[number::parts])
+    for name, point in own.items():
+        if has_begun(folder / name):
+            _open(folder / name, point)
+    write_record(folder, assigned)
     if parts > 1 and progress:
         print(f"This is part {number} of {parts}, which takes {len(own)} of the {len(points)} points.")
     _train_all(folder, own, devices, mesh, progress)
     result = Sweep(folder)
-    if result.table().state.isin([*ENDED, "failed"]).all():
-        for sentence in result.edge_warnings():
-            warnings.warn(sentence, stacklevel=2)
+    _warn_of_doubts(result)
     return result
