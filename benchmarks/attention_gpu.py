@@ -16,7 +16,7 @@ import workbench as wb
 from workbench.audits.audit import read_compiled
 from workbench.devices.hardware import chip_of
 from workbench.language.language_model import LanguageModel
-from workbench.model.attention import blockwise, fused, kernel_choice
+from workbench.model.attention import blockwise, fused, kernel_choice, plain
 
 ONE_BILLION = {"layers": 16, "width": 2048, "heads": 32, "kv_heads": 8, "mlp_width": 8192, "tie_embeddings": True}
 FORMS = {
@@ -27,6 +27,11 @@ FORMS = {
     "auto": {},
 }
 KERNEL_SHAPE = (4, 32, 8, 4096, 128)  # Llama-8B's rows, heads, key heads, length and head size
+
+
+def fused_kernels() -> dict[str, fused.Kernel]:
+    """Returns those that this GPU can have, in the order in which a run tries them."""
+    return dict(kernel_choice._candidates(jax.devices()[0], KERNEL_SHAPE[-1], is_per_device=True))
 
 
 def choosing(form: str) -> contextlib.AbstractContextManager:
@@ -57,8 +62,20 @@ def compare_forms(overrides: dict) -> pd.DataFrame:
         loss, grads, *_ = compiled(state, batch)
         exact = exact or grads
         error = optax.tree.norm(optax.tree.sub(grads["layers"], exact["layers"])) / optax.tree.norm(exact["layers"])
-        rows[name] = {"compiled as": read_compiled(compiled).attention, "loss": loss, "layers' gradient error": error}
+        rows[name] = {
+            "compiled as": read_compiled(compiled).attention,
+            "loss": loss,
+            "layers' gradient error": float(error),
+        }
     return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def check_forms(table: pd.DataFrame) -> None:
+    """A kernel that fails its trial gives way to the blockwise form, whose numbers would then be right."""
+    assert table["compiled as"]["cudnn"] == ("cudnn",), "cuDNN's kernel was not used"
+    assert table["compiled as"]["auto"] == (next(iter(fused_kernels())),), "the first kernel was not used"
+    errors = table["layers' gradient error"]
+    assert (errors <= 2 * errors["plain"]).all(), "a form has over twice the error of the plain one in bfloat16"
 
 
 def time_step(overrides: dict, form: str) -> dict:
@@ -89,15 +106,19 @@ def time_step(overrides: dict, form: str) -> dict:
 
 
 def time_kernels() -> pd.DataFrame:
-    """Returns the milliseconds of a forward and a backward pass of each form, with each mask."""
+    """Returns the milliseconds of a forward and a backward pass of each form, with each mask.
+
+    With documents, "cudnn" falls back to the blockwise form.
+    """
     rows, heads, key_heads, length, width = KERNEL_SHAPE
     keys = jax.random.split(jax.random.key(0), 3)
     arrays = [
         jax.random.normal(k, (rows, n, length, width), "bfloat16") for k, n in zip(keys, (heads, key_heads, key_heads))
     ]
-    kernels = {"cudnn": fused.cudnn, "blockwise": functools.partial(blockwise.attend, block=512)}
-    if kernel_choice.has_tokamax():
-        kernels["tokamax"] = functools.partial(fused.tokamax, device=jax.devices()[0])
+    kernels: dict[str, Callable] = {"plain": plain.attend, "blockwise": functools.partial(blockwise.attend, block=512)}
+    for name, kernel in fused_kernels().items():
+        if kernel_choice.passes_trial(name, kernel, jax.devices()[0], width, None, arrays[0].dtype):
+            kernels[name] = kernel
     documents = np.tile(np.arange(length) // 700 * 700, (rows, 1))
     masks = {"causal": (None, None), "window of 1,000": (1000, None), "documents of 700": (None, documents)}
 
@@ -124,12 +145,14 @@ def main() -> None:
     print(machine())
     if options.part == "check":
         for overrides in ({}, {"model.sliding_window": 1000}):
-            print(f"\n{overrides}\n{compare_forms(overrides).to_string()}", flush=True)
+            table = compare_forms(overrides)
+            print(f"\n{overrides}\n{table.to_string()}", flush=True)
+            check_forms(table)
     elif options.part == "kernels":
         print(time_kernels().round(2).to_string())
     else:
         rows = {"model.context": 8192, "train.batch_size": 4, "model.remat": False}
-        for form in ("auto", "cudnn") if kernel_choice.has_tokamax() else ("cudnn",):
+        for form in ("auto", "cudnn") if "tokamax" in fused_kernels() else ("cudnn",):
             print(time_step(rows, form), flush=True)
 
 

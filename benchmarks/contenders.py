@@ -12,7 +12,6 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from maxtext.optimizers import muon as maxtext
 
 import workbench as wb
 from workbench.audits.audit import read_compiled
@@ -53,6 +52,8 @@ class Contender:
             for name, leaf in leaves.items()
         }
         if library == "maxtext":
+            from maxtext.optimizers import muon as maxtext
+
             dims = {name: maxtext.MuonDimensionNumbers(-2, -1, sharding) for name, sharding in shardings.items()}
             tx = maxtext.muon(0.02, muon_weight_dimension_numbers=dims, use_all_to_all=all_to_all)
         else:

@@ -1,6 +1,8 @@
 """Runs everything that needs a real GPU, in under ten minutes, and writes what it printed to one Markdown file."""
 
 import argparse
+import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -9,8 +11,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).resolve().parent.parent
-PART_SECONDS = 240
+CHECK_SECONDS = 240
+ALL_SECONDS = 590
 
 
 def notebook(name: str, scratch: str, *parameters: str) -> list[str]:
@@ -40,16 +45,25 @@ TIMINGS = {
 }
 
 
-def run_part(name: str, arguments: list[str]) -> tuple[bool, str]:
-    """Returns whether a part passed, and its section of the report."""
+def kill_with_children(pid: int) -> None:
+    """A notebook's kernel and a run's workers would otherwise keep the GPU."""
+    parent = psutil.Process(pid)
+    for process in [*parent.children(recursive=True), parent]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def run_part(deadline: float, name: str, arguments: list[str]) -> tuple[bool, str]:
+    """Returns whether a part passed before the `deadline`, and its section of the report."""
     began = time.perf_counter()
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen([sys.executable, *arguments], stdout=output, stderr=output, env=environment)
         try:
-            process.wait(PART_SECONDS)
+            process.wait(deadline - began)
         except subprocess.TimeoutExpired:
-            process.kill()
+            kill_with_children(process.pid)
+            output.write("\nIt ran out of time. Run it alone, with --only.")
         passed = process.wait() == 0
         output.seek(0)
         heading = f"{name}: {'passed' if passed else 'FAILED'} in {time.perf_counter() - began:.0f} s"
@@ -62,19 +76,20 @@ def main() -> None:
     parser.add_argument("report", type=Path, help="the Markdown file to write")
     parser.add_argument("--only", nargs="+", choices=[*checks(""), *TIMINGS], help="run only these parts")
     options = parser.parse_args()
+    began = time.perf_counter()
 
     with tempfile.TemporaryDirectory() as scratch, options.report.open("w", buffering=1) as report:
 
-        def run_all(parts: dict[str, list[str]], at_once: int) -> list[bool]:
+        def run_all(parts: dict[str, list[str]], at_once: int, seconds: float) -> list[bool]:
             chosen = {name: part for name, part in parts.items() if name in (options.only or parts)}
             verdicts = []
             with ThreadPoolExecutor(at_once) as pool:
-                for passed, section in pool.map(run_part, chosen, chosen.values()):
+                for passed, section in pool.map(functools.partial(run_part, began + seconds), chosen, chosen.values()):
                     report.write(section)
                     verdicts.append(passed)
             return verdicts
 
-        verdicts = run_all(checks(scratch), at_once=4) + run_all(TIMINGS, at_once=1)
+        verdicts = run_all(checks(scratch), 4, CHECK_SECONDS) + run_all(TIMINGS, 1, ALL_SECONDS)
     sys.exit(0 if all(verdicts) else 1)
 
 

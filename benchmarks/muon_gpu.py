@@ -1,6 +1,7 @@
 """Times one Muon update at Llama sizes against optax and MaxText, on one real GPU."""
 
 import argparse
+import importlib.util
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +21,9 @@ CONTENDERS = {
     "ours, float16": ("ours", {"ns_dtype": "float16"}),
     "ours, 64 MiB buckets": ("ours", {"bucket_bytes": 64 << 20}),
     "optax": ("optax", {}),
-    "MaxText": ("maxtext", {}),
 }
+if importlib.util.find_spec("maxtext"):
+    CONTENDERS["MaxText"] = ("maxtext", {})
 
 
 def compare(workload: dict, rounds: int) -> pd.DataFrame:
@@ -36,7 +38,7 @@ def compare(workload: dict, rounds: int) -> pd.DataFrame:
         updates, report = contender.run()[0], contender.report
         rows[label] = {
             "ms": 1e3 * seconds[label],
-            "faster peer ÷ this": min(seconds["optax"], seconds["MaxText"]) / seconds[label],
+            "faster peer ÷ this": min(seconds["optax"], seconds.get("MaxText", seconds["optax"])) / seconds[label],
             "predicted ms": 1e3 * (report.seconds or 0),
             "TFLOP": report.flops / 1e12,
             "temporary GiB": report.temporary_bytes / 2**30,

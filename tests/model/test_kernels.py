@@ -74,7 +74,7 @@ def test_tokamax_compiles_for_absent_gpus_and_its_work_is_counted(window, is_pac
         lambda ids, *xs: both_passes(functools.partial(attend, ids))(*xs), documents, *shapes(16, sharding=rows)
     )
     assert (report.attention, report.unread, report.bytes) == (("tokamax",), (), 0)
-    assert report.flops == pytest.approx(flops_by_hand(2 + 3 + 4, window), rel=0.005)
+    assert report.flops == pytest.approx(flops_by_hand(2, window) + flops_by_hand(3 + 4), rel=0.005)
 
 
 @pytest.mark.parametrize("window", [None, 200])

@@ -70,5 +70,7 @@ def test_a_user_overrides_the_chips_options_and_can_still_nest_the_step():
 
 def test_an_option_that_xla_does_not_know_is_named(tmp_path):
     run = create(tmp_path / "run", settings={"placement.compiler_options": {"xla_no_such_option": 1}})
+    with pytest.raises(wb.WorkbenchError, match="placement.compiler_options"):
+        wb.train_step(run.config, "fsdp=1")
     with pytest.raises(wb.WorkbenchError, match="xla_no_such_option"):
         run.train(devices=1)

@@ -1,6 +1,7 @@
 """The loop reads a batch while the step before it runs, and keeps its promises all the same."""
 
 import pytest
+from regression import assert_numpys_losses
 from small_tasks import create
 
 import workbench as wb
@@ -18,16 +19,21 @@ def build(config, mesh):
     def wait_for_next_batch(number):
         return np.float32(number == config.train.steps or asked[int(number) + 1].wait(10))
 
-    def step(state, number, key):
+    def step(state, numbers, key):
+        number = numbers.mean()
         overlapped = jax.pure_callback(wait_for_next_batch, jnp.float32(0), number) if options.get("waits") else 1.0
         loss = jnp.where(number == options.get("infinite_at"), jnp.inf, number) if "infinite_at" in options else number
         return state + loss, {"loss": loss, "overlapped": overlapped}
+
+    memory = np.zeros(4096, np.float32)
+    buffer = memory[-memory.ctypes.data % 64 // 4 :][:1024]  # so aligned that JAX need not copy it
 
     def batch(number):
         asked[number].set()
         if number == options.get("raises_at"):
             raise KeyError("no such batch")
-        return np.float32(number)
+        buffer[:] = number
+        return buffer
 
     return wb.Task(lambda key: jnp.zeros(()), step, batch)
 """
@@ -41,7 +47,7 @@ def run_of(tmp_path, every=100, **options):
     )
 
 
-def test_each_step_is_still_running_when_the_next_batch_is_read(tmp_path):
+def test_each_step_is_still_running_when_the_next_batch_is_read_into_the_same_buffer(tmp_path):
     run = run_of(tmp_path, waits=True)
     run.train(devices=1, progress=False)
     rows = run.metrics()
@@ -63,6 +69,30 @@ def test_a_batch_that_raises_costs_no_earlier_step_its_row_or_its_pause(tmp_path
     with pytest.raises(wb.WorkbenchError, match="no such batch"):
         run.train(devices=1, progress=False)
     assert list(run.metrics().step) == [1, 2, 3, 4, 5] and run.status.step == 5
+
+
+@pytest.mark.thorough
+def test_resuming_until_a_step_that_has_been_reached_takes_no_step(live):
+    run = live()
+    run.start(until=5, devices=1)
+    run.wait()
+    assert (run.resume(until=5).state, run.wait().step, run.checkpoints) == ("paused", 5, [5])
+    run.resume()
+    run.wait(8)
+    assert run.resume(devices=2, until=6).state == "paused"
+    run.stop()
+    assert_numpys_losses(run)
+
+
+@pytest.mark.thorough
+def test_a_group_obeys_between_slow_evaluations(tmp_path):
+    run = create(tmp_path, steps=10**6, slow_evaluation=0.5, settings={"train.eval_every": 1})
+    try:
+        run.start(devices=2, processes=2)
+        asked_at = run.wait(3).step
+        assert run.pause().step < asked_at + 20
+    finally:
+        run.stop()
 
 
 def test_the_status_is_written_by_the_clock(tmp_path, monkeypatch):

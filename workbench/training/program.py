@@ -324,10 +324,13 @@ class Program:
 
 
 def _narrowed(rows: Any, dtype: Any, subject: str = "A batch") -> np.ndarray:
-    """JAX's arrays have 32 bits by default. Floats may round to that, but an integer must not wrap."""
+    """JAX's arrays have 32 bits by default. Floats may round to that, but an integer must not wrap.
+
+    It returns a copy. JAX may go on reading it during the step, while `batch` fills its buffer for the next one.
+    """
     wide = np.asarray(rows)
-    narrow = wide.astype(dtype, copy=False)
-    if wide.dtype.kind in "iu" and narrow is not wide and not np.array_equal(narrow, wide):
+    narrow = wide.astype(dtype)
+    if wide.dtype.kind in "iu" and narrow.dtype != wide.dtype and not np.array_equal(narrow, wide):
         raise WorkbenchError(f"{subject} holds integers that do not fit {dtype}. Split them, or set JAX_ENABLE_X64=1.")
     return narrow
 

@@ -50,6 +50,7 @@ def train_step(config: ConfigSource, mesh: Mesh | Sizes) -> tuple[Callable[..., 
     loaded = load_config(config)
     kind = kind_of(loaded)
     program = kind.build(kind.with_sizes(loaded), mesh if isinstance(mesh, Mesh) else make_mesh(mesh))
+    program.check_compiler_options()
 
     def first_step(state: Any, batch: Any) -> Any:
         return program.pure_step(state, batch, 0)

@@ -62,7 +62,8 @@ def attention_flops(op: Instruction, body: Computation) -> float | None:
     is_tokamax = scope[1] == "tokamax"
     length = query.shape[-3 if is_tokamax else -2]
     products = _products_of_tokamax(op, query, arrays) if is_tokamax else _products_of_splash(op)
-    return products * 2 * query.size // length * _visible(length, int(scope[2] or 0))
+    skips_by_window = not is_tokamax or products == _FORWARD  # Tokamax 0.0.18's backward kernels only mask by it
+    return products * 2 * query.size // length * _visible(length, int(scope[2] or 0) if skips_by_window else None)
 
 
 def grouped_flops(op: Instruction, body: Computation) -> float | None:

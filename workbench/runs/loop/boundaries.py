@@ -19,6 +19,10 @@ class Boundaries:
     def note_step(self, seconds: float) -> None:
         self._step_seconds = seconds
 
+    def make_due(self) -> None:
+        """All processes of a group must call it at the same step."""
+        self._next_step = 0
+
     def is_due(self, step: int, has_signal: bool) -> bool:
         return step >= self._next_step if self._is_group else has_signal or time.monotonic() >= self._next_time
 

@@ -167,11 +167,14 @@ class Loop:
         self._record.placement(self._placed, self.group.size, self.step)
         self._watchdog.placed(mesh.size, self.run.metrics.recent())
         self._watchdog.step_line = line_of_function(self._placed.program.task.step)
-        edited = self._record.note_code(self.step, self._placed.code)
+        self._go_on(self._record.note_code(self.step, self._placed.code))
+
+    def _go_on(self, message: str) -> None:
+        """Has the loop take steps, unless the run has already reached the step at which it is to pause."""
         if self._until is not None and self._until <= self.step < self.config.train.steps:
             self._pause()
         else:
-            self._set_state("running", edited)
+            self._set_state("running", message)
 
     def _take_step(self) -> None:
         """Begins a step. It is left in flight, unless what follows needs its state."""
@@ -195,6 +198,7 @@ class Loop:
             self._end_trace()
         if saves:
             self._saves.save(self._placed, self.step, wait=False)
+        self._boundaries.make_due()  # all that may have taken much longer than a step
 
     def _note(self, done: Done | None, evaluates: bool = False) -> None:
         if done is None:
@@ -272,6 +276,7 @@ class Loop:
             self._queue.answer(command, refusal)
 
     def _pause(self) -> None:
+        self._settle()
         self._placed.steps.forget_batch()  # the data may change before the run goes on
         self._end_trace()
         self._saves.save(self._placed, self.step)
@@ -364,5 +369,5 @@ class Loop:
         edited = self._record.note_code(self.step, placed.code)
         if move.resumes:
             self._until = move.command.until
-            self._set_state("running", edited)
+            self._go_on(edited)
         self._answer(move.command)
