@@ -10,10 +10,11 @@ READY := $(ENV)/.workbench-installed
 GPU_COMPILER := $(ENV)/.workbench-gpu-compiler
 PYTEST := $(ENV)/bin/python -m pytest -q -n auto --maxprocesses 4
 NBVAL := $(PYTEST) --nbval-lax --nbval-current-env --dist loadscope
-# Tests mostly wait for XLA to emit kernels. These flags turn LLVM's optimiser off and, under jax 0.10, take XLA's older
-# emitter, which is over three times as quick. Collectives stay as they are. Notebooks that train for long run without.
+# Tests mostly wait for XLA to emit kernels. These flags turn LLVM's optimiser off, give it one module for a program
+# and, under jax 0.10, take XLA's older emitter, which is over three times as quick. Collectives stay as they are.
+# Notebooks that train for long run without them.
 QUICK_COMPILE := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
-  --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+  --xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 QUICK_NOTEBOOKS := $(wildcard notebooks/0[12]_*.ipynb)
 # What depends most on JAX's version.
 SAMPLE := tests/audits tests/sharding tests/model tests/compat tests/checkpoints/test_foreign.py

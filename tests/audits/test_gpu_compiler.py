@@ -204,8 +204,8 @@ def test_with_the_extra_and_no_gpu_jax_starts_quietly():
     "name, sizes",
     [
         pytest.param("llama-8b", "fsdp=64", marks=pytest.mark.thorough),
-        pytest.param("llama-8b", "fsdp=256", marks=pytest.mark.slow),
-        pytest.param("llama-70b", "data=2,fsdp=32,tensor=4", marks=pytest.mark.slow),
+        pytest.param("llama-8b", "fsdp=256", marks=[pytest.mark.slow, pytest.mark.longest]),
+        pytest.param("llama-70b", "data=2,fsdp=32,tensor=4", marks=[pytest.mark.slow, pytest.mark.longest]),
     ],
 )
 def test_llama_steps_match_their_estimates_and_send_no_weight_in_float32(name, sizes):

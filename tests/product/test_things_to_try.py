@@ -72,6 +72,7 @@ def test_a_suggestion_runs(path, changed, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.suggestions
 @pytest.mark.parametrize(
     "number, parameters, by_hand",
     [

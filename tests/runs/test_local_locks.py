@@ -100,7 +100,7 @@ def test_a_group_trains_without_shared_locks_and_says_so(tmp_path, on):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("are_local, status", [(False, "ok"), (True, "warning")])
+@pytest.mark.parametrize("are_local, status", [(True, "warning"), pytest.param(False, "ok", marks=pytest.mark.longest)])
 def test_doctor_under_a_launcher_checks_the_group(tmp_path, on, are_local, status):
     environment = on("ash") if are_local else os.environ
     ranks = [environment | {"RANK": str(rank), "WORLD_SIZE": "2"} for rank in range(2)]
