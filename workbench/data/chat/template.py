@@ -130,17 +130,16 @@ class ChatTemplate:
         otherwise than the last: Qwen3's drops their reasoning, and Mistral's moves the system prompt. Then this looks
         for the next header and end marker, or without a header for where another answer would change the text.
         """
-        header, closing = self.frame
         if number and text.startswith(prompt := self.render(messages[:number], tools, prompts=True)):
             start = len(prompt)
-        elif header:
+        elif header := self.frame[0]:
             start = self._end_of(header, text, after)
         else:
             other = self.render([*messages[:number], _PROBING_ANSWER, *messages[number + 1 :]], tools)
             start = len(os.path.commonprefix([text, other]))
         if text.startswith(answered := self.render(messages[: number + 1], tools)):
             return start, len(answered)
-        return start, self._end_of(closing, text, start)
+        return start, self._end_of(self.frame[1], text, start)
 
     def answers(self, messages: Messages, tools: Any = None) -> tuple[str, dict[int, tuple[int, int]]]:
         """Returns the text, and by message where each of the assistant's lies, from the generation prompt on."""

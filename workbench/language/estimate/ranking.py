@@ -109,13 +109,12 @@ def _why(candidate: _Candidate, winner: _Candidate) -> str:
         return "It is as fast as the first, and needs no less memory."
     own, least = (timing.exposed_seconds(each.seconds, each.hardware) for each in (estimate, best))
     activity = max(own, key=lambda name: own[name] - least.get(name, 0))
-    cause = ""
-    if activity == "compute":
-        needs_remat = candidate.remat and not winner.remat
-        cause = (
-            ", since it needs remat to fit" if needs_remat else ", for padding or for work that several devices repeat"
-        )
-    return f"It spends {format_seconds(own[activity] - least.get(activity, 0))} more on {activity}{cause}."
+    spends = f"It spends {format_seconds(own[activity] - least.get(activity, 0))} more on {activity}"
+    if activity != "compute":
+        return f"{spends}."
+    if candidate.remat and not winner.remat:
+        return f"{spends}, since it needs remat to fit."
+    return f"{spends}, for padding or for work that several devices repeat."
 
 
 def _untried(config: Config, devices: int) -> list[str]:
