@@ -30,7 +30,7 @@ def draw_pipeline(report: Report) -> Figure:
     with new_figure(f"Pipeline of {schedule}", height, notes) as figure:
         axes = figure.subplots()
         axes.imshow(colors[np.where(turns.is_busy, turns.round % 2, 2)], aspect="auto", interpolation="nearest")
-        for stage, tick in np.argwhere(turns.is_busy) if is_numbered else ():
+        for stage, tick in np.argwhere(turns.is_busy).tolist() if is_numbered else ():
             axes.text(tick, stage, str(turns.microbatch[stage, tick]), ha="center", va="center", fontsize=style.SMALL)
         axes.set(xlabel="tick of the forward pass", ylabel="stage")
         for axis in (axes.xaxis, axes.yaxis):
