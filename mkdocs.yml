@@ -63,6 +63,7 @@ nav:
       - docs/steering.md
       - docs/remote.md
       - docs/clusters.md
+      - CHANGELOG.md
   - Design:
       - docs/architecture.md
       - docs/estimates.md

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import WorkbenchError, WrongType, suggest
+from workbench.errors import WorkbenchError, WrongType, quoted, suggest
 
 MAX_RANK = 64  # NumPy's
 
 
 def _must_be(name: str, expected: str, value: Any) -> str:
     is_plain = value is None or isinstance(value, str | numbers.Number | tuple | list)
-    found = f"{value!r:.80}" if is_plain else f"an object of type {type(value).__name__}"
+    found = quoted(value, 80) if is_plain else f"an object of type {type(value).__name__}"
     return f"{name} must be {expected}, not {found}."
 
 

@@ -62,6 +62,14 @@ def unseal(text: bytes) -> dict[str, Any]:
     return content
 
 
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Gives a file a second name, or copies it where the file system cannot."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
 def copy_matching(source: Path, target: Path, patterns: Iterable[str]) -> None:
     """Copies the files under `source` that match one of `patterns` to the same places under `target`."""
     for pattern in patterns:

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from workbench.errors import WorkbenchError
+from workbench import urls
+from workbench.errors import WorkbenchError, name_cause
 
 
 def cache_folder() -> Path:
@@ -15,13 +16,22 @@ def cache_folder() -> Path:
 
 
 def from_url(url: str, sha256: str) -> Path:
-    """Returns the checked local copy of a file."""
+    """Returns the checked copy of a file in the user's cache. Neither the log nor an error shows the URL's secrets."""
     import pooch
 
+    shown = urls.without_secrets(url)
+
+    def download(_: str, target: str, registry: None) -> None:
+        try:
+            pooch.downloaders.choose_downloader(url)(url, target, registry)
+        except Exception as error:
+            raise OSError(f"{name_cause(error)}.") from None
+
+    name = pooch.utils.unique_file_name(url)
     try:
-        return Path(pooch.retrieve(url, f"sha256:{sha256}", path=cache_folder()))
+        return Path(pooch.retrieve(shown, f"sha256:{sha256}", name, cache_folder(), downloader=download))
     except (OSError, ValueError) as error:
-        raise WorkbenchError(f"Cannot download {url}: {error} Set data.path to a copy of it.") from error
+        raise WorkbenchError(f"Cannot download {shown}: {error} Set data.path to a copy of it.") from None
 
 
 def from_hub(name: str, revision: str | None, patterns: Sequence[str], enough: Sequence[str] = ()) -> Path:
@@ -41,4 +51,4 @@ def from_hub(name: str, revision: str | None, patterns: Sequence[str], enough: S
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns]))
     except Exception as error:
-        raise WorkbenchError(str(error).strip().partition("\n")[0]) from error
+        raise WorkbenchError(str(error).strip().partition("\n")[0]) from None

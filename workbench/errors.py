@@ -1,17 +1,17 @@
 """The errors that carry a message for the user. The command line prints them without a traceback."""
 
 import difflib
-import re
+import os
 from collections.abc import Iterable
 
-_URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]*:[^\s@]*@")
+from workbench.urls import hide_secrets
 
 
 class WorkbenchError(ValueError):
     """Input that cannot be used. The message names the cause and a way out."""
 
     def __init__(self, message: str = ""):
-        super().__init__(_URL_PASSWORD.sub("***@", str(message)))  # messages repeat what was typed
+        super().__init__(hide_secrets(str(message)))  # messages repeat what was typed
 
 
 class WrongType(WorkbenchError, TypeError):
@@ -24,6 +24,24 @@ class RunFailed(WorkbenchError, RuntimeError):
 
 class Diverged(RunFailed):
     """Training ended because a loss or the state was not finite, as it will be again from the same checkpoint."""
+
+
+def quoted(value: object, length: int = 60) -> str:
+    """Returns the start of a value's repr. Secrets are hidden first, since part of a URL may not look like one."""
+    return hide_secrets(repr(value))[:length]
+
+
+def name_cause(error: BaseException) -> str:
+    """Returns the kind of a client's error, with the server's code or the system's words, but not its own text."""
+    response = getattr(error.__cause__ or error, "response", None)
+    code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+    if isinstance(code, str) and code.isalpha():
+        return f"{type(error).__name__}: {code}"
+    if isinstance(status := getattr(response, "status_code", None), int):
+        return f"{type(error).__name__}: {status}"
+    if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
+        return f"{type(error).__name__}: {os.strerror(error.errno)}"
+    return type(error).__name__
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -29,7 +29,8 @@ def convert(notebook: Path) -> None:
 def main() -> None:
     shutil.rmtree(SOURCE, ignore_errors=True)
     shutil.copytree(ROOT / "docs", SOURCE / "docs", ignore=shutil.ignore_patterns("tools"))
-    shutil.copy(ROOT / "README.md", SOURCE)
+    for name in ("README.md", "CHANGELOG.md"):
+        shutil.copy(ROOT / name, SOURCE)
     for page in SOURCE.rglob("*.md"):
         write_page(page, page.read_text("utf-8"))
     (SOURCE / "notebooks").mkdir()

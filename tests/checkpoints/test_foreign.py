@@ -164,8 +164,8 @@ def test_the_newest_whole_step_is_taken(tmp_path):
     record.with_name("commit_success.txt").unlink(missing_ok=True)
     with pytest.warns(UserWarning, match="not whole: checkpoint_0013, checkpoint_0012.*, checkpoint_0011"):
         assert_same(wb.restore_checkpoint(tmp_path, "x=2"), at_step(10))
-    with pytest.warns(UserWarning, match="never committed"):
-        assert_same(wb.restore_checkpoint(record.parent, "x=2"), at_step(11))
+    with pytest.raises(wb.WorkbenchError, match="never committed"):
+        wb.restore_checkpoint(record.parent, "x=2")
     with pytest.raises(wb.WorkbenchError, match="not finished"):
         wb.inspect_checkpoint(temporary)
     shutil.copytree(tmp_path / "checkpoint_0009", tmp_path / "best_9")

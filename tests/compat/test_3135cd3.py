@@ -1,12 +1,15 @@
 """What users stored with release 3135cd3. released/make_3135cd3.py made it, with that release."""
 
+import functools
+import http.server
 import json
 import tarfile
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
-from released.make_3135cd3 import COMMON, FORKS, GRID, RUNS, TEXT
+from released.make_3135cd3 import COMMON, FORKS, GRID, PORT, RUNS, SECRET, TEXT
 
 import workbench as wb
 from workbench.runs.mirror.fetching import fetch
@@ -71,6 +74,40 @@ def test_a_mirror_is_fetched_and_resumed(project):
     with pytest.warns(UserWarning, match="documents.jsonl, which is not on this machine"):
         fetch(str(project / "mirrors/experts"), "fetched")
     assert_goes_on_as_released(with_new_paths("fetched"), FOLLOWED["runs"]["experts"])
+
+
+def copies_of_the_secret(folder):
+    return [file for file in Path(folder).rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
+
+
+@pytest.mark.thorough
+def test_runs_that_hold_a_urls_secret_resume_and_do_not_pass_it_on(project, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_CACHE", str(project / "cache"))
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=project)
+    with http.server.HTTPServer(("127.0.0.1", PORT), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            assert_goes_on_as_released(wb.Run.open("runs/cooled"), FOLLOWED["forks"]["cooled"])
+            run = wb.Run.open("runs/url")
+            run.fork("passed on/fork")
+            run = wb.Run.create(run.directory, run.config.override({"checkpoint.remote": project / "passed on/mirror"}))
+            assert_goes_on_as_released(run, FOLLOWED["runs"]["url"])
+        finally:
+            server.shutdown()
+    assert run.mirrored == 8 and not copies_of_the_secret("passed on")
+
+
+@pytest.mark.thorough
+def test_imported_files_that_the_release_copied_are_not_passed_on(project):
+    assert copies_of_the_secret("runs/imports/checkpoints/4")
+    run = at_its_new_place("imports")
+    run.fork("passed on/fork")
+    run = wb.Run.create(run.directory, run.config.override({"checkpoint.remote": project / "passed on/mirror"}))
+    run.checkpoint()
+    assert_goes_on_as_released(run, FOLLOWED["runs"]["imports"])
+    with pytest.warns(UserWarning, match="my_keys.py, which is not on this machine"):
+        fetched = wb.Run.open(fetch(str(project / "passed on/mirror"), "passed on/fetched", 4))
+    assert fetched.restore(devices=1) and not copies_of_the_secret("passed on")
 
 
 def test_a_sweep_opens_and_has_nothing_left_to_train(project):

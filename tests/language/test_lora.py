@@ -1,7 +1,6 @@
 """LoRA. test_fine_tuning_oracles.py loads its exports with PEFT."""
 
 import shutil
-import warnings
 
 import chats
 import jax
@@ -118,10 +117,9 @@ def test_a_fork_trains_as_a_new_run_on_the_exported_weights_does(base, tmp_path)
 
 
 def test_an_adapter_says_what_it_cannot_record_and_keeps_its_alpha(tuned, tmp_path):
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        tuned.export(tmp_path / "plain", adapter=True)
+    tuned.export(tmp_path / "plain", adapter=True)
     longer = tuned.fork(tmp_path / "longer", overrides={"model.rope_theta": 5e5, "model.context": 64})
-    with pytest.warns(UserWarning, match="differs from its base model in rope_theta, which"):
+    with pytest.raises(wb.WorkbenchError, match="differs from its base model in rope_theta, which"):
         longer.export(tmp_path / "adapter", adapter=True)
     with pytest.raises(wb.WorkbenchError, match="cannot change model.lora's rank, alpha"):
         tuned.fork(tmp_path / "louder", overrides={"model.lora.alpha": 64})

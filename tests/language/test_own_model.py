@@ -35,6 +35,8 @@ def test_a_mixture_of_experts_with_dropout_resumes_on_another_mesh(tmp_path):
     run.train(until=10, mesh="expert=4,fsdp=2")
     assert "blocks/0/experts/up (expert, embed, mlp): f32[4@expert, 24@fsdp, 48]" in repr(run.layout())
     assert {"blocks/0/experts/up", "blocks/0/experts/down"} <= {leaf.name for leaf in run.plan().leaves}
+    with pytest.raises(wb.WorkbenchError, match="such as dropout, so its losses would be different with 2"):
+        wb.Run.create(run.directory, config.override({"train.microbatches": 2}))
     run.start(mesh="data=3,expert=2")
     assert run.wait().state == "finished"
     assert_same_losses(run, reference)

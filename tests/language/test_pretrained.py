@@ -130,15 +130,16 @@ def test_the_index_decides_between_shards(tmp_path, exported):
         create(tmp_path, exported)
 
 
-def test_the_index_decides_against_a_single_file_but_not_for_a_released_run(tmp_path, exported):
+def test_two_sets_of_weights_are_refused_but_a_run_keeps_those_that_it_has(tmp_path, exported):
+    run = create(tmp_path, exported)
     shard = "model-00001-of-00001.safetensors"
     edit_tensors(exported, dict, shard)
     edit_tensors(exported, doubled)
     weight_map = dict.fromkeys(load_file(exported / shard), shard)
     (exported / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    with pytest.warns(UserWarning, match="transformers would take model.safetensors"):
-        run = create(tmp_path, exported)
-        params = first_params(run)
+    with pytest.raises(wb.WorkbenchError, match="has two sets of weights"):
+        create(tmp_path / "another", exported)
+    params = first_params(run)
     assert_same_state(params, uninterrupted().restore().params)
     released = load_weights(run.config.override({"model.revision": None}).model, params)
     np.testing.assert_array_equal(released["head"], 2 * params["head"])

@@ -91,6 +91,7 @@ def test_a_published_model_has_the_same_logits_in_and_out(their_logits, tmp_path
         {},
         {"data__tokenizer": "characters", "model__heads": 5, "model__kv_heads": 1, "model__head_dim": 8},
         {"model__qkv_bias": True, "model__sliding_window": 4, "model__sliding_layers": (0,)},
+        {"model__qkv_bias": True, "data__tokenizer": "characters"},
         {"model__qk_norm": True, "model__qkv_bias": True, "model__out_bias": True},
         {"model__experts": 4, "model__expert_width": 32},
         {"model__experts": 4, "model__qk_norm": True},

@@ -146,11 +146,12 @@ def test_tokamaxs_kernels_compile_for_h100s_and_their_work_is_counted():
     assert not report.is_lower_bound and report.flops == pytest.approx(11 * 2 * tokens / 2 * 8 * 2048 * 768, rel=0.02)
 
 
-def test_settings_that_cannot_do_what_they_suggest_get_a_warning(tmp_path):
+def test_settings_that_cannot_do_what_they_suggest_are_named(tmp_path):
     with pytest.warns(UserWarning, match="has no experts, so the devices of the axis `expert` only repeat"):
         wb.estimate("tiny", "expert=2")
     config = wb.load_config("tiny", {"model": {"experts": 2, "top_k": 1, "capacity": 1.0}})
-    with pytest.warns(UserWarning, match="only the balance loss trains the router"):
-        run = wb.Run.create(tmp_path / "run", config)
+    with pytest.raises(wb.WorkbenchError, match="only the balance loss would train the router"):
+        wb.Run.create(tmp_path / "run", config)
+    run = wb.Run.create(tmp_path / "run", config.override({"model.top_k": 2}))
     with pytest.warns(UserWarning, match="the export drops no tokens"):
         run.export(tmp_path / "export", step=0)

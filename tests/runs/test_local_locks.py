@@ -1,6 +1,7 @@
 """File systems whose `flock` is local to each host. A stand-in gives each process a host name, and locks of its own."""
 
 import concurrent.futures
+import itertools
 import json
 import os
 import signal
@@ -65,9 +66,11 @@ def test_of_hosts_that_come_at_once_only_one_gets_a_lock(tmp_path, monkeypatch):
     monkeypatch.setattr(locks.fcntl, "flock", lambda *_: None)
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
         for _ in range(20):
-            tries = [threads.submit(locks.Lock.take, tmp_path / "owner.lock", 0, 60) for _ in range(8)]
-            (winner,) = [each.result() for each in tries if not isinstance(each.exception(), locks.Held)]
-            winner.close()
+            rivals = [locks.Lock(tmp_path / "owner.lock") for _ in range(8)]
+            tries = [threads.submit(lock.take, 0, 60) for lock in rivals]
+            assert sum(not isinstance(each.exception(), locks.Held) for each in tries) == 1
+            for lock in rivals:
+                lock.close()
     assert len(os.listdir(tmp_path / "holders")) == 1
 
 
@@ -77,7 +80,7 @@ import os, pathlib, time
 from workbench.runs.directory import locks
 touch = os.utime
 os.utime = lambda path: touch(path, (time.time() - 3600,) * 2)
-lock = locks.Lock.take(pathlib.Path({str(tmp_path)!r}) / "owner.lock", 0, 60)
+locks.Lock(pathlib.Path({str(tmp_path)!r}) / "owner.lock").take(0, 60)
 time.sleep(1)
 print(flush=True)
 input()
@@ -109,3 +112,29 @@ def test_doctor_under_a_launcher_checks_the_group(tmp_path, on, are_local, statu
         assert [checks[name]["status"] for name in ("group", "group locks", "group all-reduce")] == ["ok", status, "ok"]
         assert checks["group all-reduce"]["figures"]["bytes_per_second"] > 0
     assert not os.listdir(tmp_path)
+
+
+def test_ctrl_c_at_any_line_of_taking_a_lock_leaves_the_run_free(tmp_path):
+    run = create(tmp_path, steps=2)
+    kept = []  # as a notebook keeps the last traceback
+
+    def interrupt(frame, event, _):
+        if frame.f_code.co_filename != locks.__file__:
+            return None
+        if event == "line" and next(lines) == len(kept):
+            raise KeyboardInterrupt
+        return interrupt
+
+    while True:
+        lines = itertools.count()
+        sys.settrace(interrupt)
+        try:
+            with run.files.lock("owner"):
+                sys.settrace(None)
+                break
+        except KeyboardInterrupt as error:
+            kept.append(error)
+        assert not run.files.alive, len(kept)
+        with run.files.lock("owner", patience=0):
+            pass
+    assert len(kept) > 40 and run.train(devices=1, progress=False).state == "finished"

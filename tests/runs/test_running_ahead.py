@@ -103,3 +103,16 @@ def test_the_status_is_written_by_the_clock(tmp_path, monkeypatch):
     monkeypatch.setattr(row_writer, "FLUSH_SECONDS", 3600)
     run.train(devices=1, progress=False)
     assert list(run.metrics().step) == list(range(1, 601)) and len(writes) < 10
+
+
+def test_each_step_is_charged_with_its_own_batch(tmp_path):
+    run = create(tmp_path, seconds=0.05)
+    run.train(devices=1, progress=False)
+    assert run.metrics().seconds.min() >= 0.05
+
+
+def test_pauses_do_not_push_out_the_periodic_checkpoints(tmp_path):
+    run = create(tmp_path, steps=50, settings={"checkpoint.every": 10})
+    for step in (41, 42, 43, 44):
+        run.train(until=step, devices=1, progress=False)
+    assert run.checkpoints == [20, 30, 40, 42, 43, 44]

@@ -108,6 +108,36 @@ def test_a_point_that_fails_does_not_stop_the_others(tmp_path):
     assert "It leaves out 1 point that did not finish." in "".join(assert_legible(wb.show(result)))
 
 
+def test_a_point_that_cannot_be_created_is_named_once_the_others_have_trained(tmp_path):
+    tasks = {"absent": "nowhere.py:build", "present": f"{bowl.__file__}:build"}
+    with pytest.raises(wb.WorkbenchError, match="point train.task=absent cannot be created.*nowhere.py"):
+        sweep(tmp_path, {"train.task": tasks})
+    assert list(wb.sweep(tmp_path).table().state) == ["not started", "finished"]
+
+
+def test_points_of_different_data_are_not_ranked_together(tmp_path):
+    corpus = tmp_path / "corpus.txt"
+    config = wb.load_config("tiny", {"data.path": corpus, "train.steps": 1})
+    corpus.write_text("to be or not to be " * 999)
+    wb.sweep(tmp_path / "sweep", config, {RATE: [0.01]}, devices=1, progress=False)
+    corpus.write_text("not to be or to be " * 999)
+    with pytest.raises(wb.WorkbenchError, match="data changed between the points learning_rate=0.01 and .*=0.02"):
+        wb.sweep(tmp_path / "sweep", config, {RATE: [0.02, 0.01]}, devices=1, progress=False)
+    assert list(wb.sweep(tmp_path / "sweep").table().state) == ["not started", "finished"]
+
+    wb.Run.create(tmp_path / "sweep/learning_rate=0.02", config.override({RATE: 0.02}))  # as release 3135cd3 did
+    with pytest.raises(wb.WorkbenchError, match="losses cannot be compared"):
+        wb.sweep(tmp_path / "sweep").best()
+
+
+@pytest.mark.thorough
+def test_a_part_exits_with_0_whatever_has_become_of_its_neighbour(tmp_path):
+    command = ["sweep", "tiny", tmp_path, *(f"{key}={value}" for key, value in BOWL.items()), "--devices=1"]
+    command += ["train.options.broken=true,false"]
+    assert [cli(*command, f"--part={part}/2", check=False).returncode for part in (0, 1)] == [1, 0]
+    assert list(wb.sweep(tmp_path).table()["train.options.broken"]) == [True, False]
+
+
 def test_a_point_is_not_trained_again_when_the_grid_gains_a_key(tmp_path):
     (first,) = sweep(tmp_path, {RATE: np.float32([0.1])}).runs
     wider = sweep(tmp_path, {RATE: [0.1], "seed": [0, 1]})
@@ -158,7 +188,8 @@ def test_the_tasks_of_a_slurm_array_share_the_points(tmp_path, monkeypatch):
         ({"optimizer.rate": [1.0]}, {}, "unknown key 'optimizer.rate'"),
         ({RATE: [0.1, -1]}, {}, "should be greater than 0"),
         ({"seed": range(10**9)}, {}, "may have 10,000 points"),
-        ({"train.task": [f"{bowl.__file__}:build", "nowhere.py:build"]}, {}, "nowhere.py"),
+        ({"train.task": ["nowhere.py:build"], "seed": [0, 1]}, {}, "nowhere.py"),
+        ({"train.options.source": ["https://me:password@example.org/a"]}, {}, "holds a URL with a password"),
         ({"placement.devices": [1, 2]}, {}, r"would train on 1 device\(s\) here, and not on 2"),
         ({"seed": [0]}, {"part": (2, 2)}, "no part 2 of 2"),
         ({"seed": [0]}, {"mesh": "fsdp=3"}, "3"),

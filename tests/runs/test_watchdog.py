@@ -32,26 +32,42 @@ def assert_one_row_for_each_step(run, steps):
     assert list(run.metrics().step) == list(run.metrics().loss) == list(range(1, steps + 1))
 
 
-def test_a_batch_that_hangs_once_costs_only_the_steps_since_the_checkpoint(tmp_path):
-    run = create(
-        tmp_path / "run", "sleep", settings=QUICK | {"checkpoint.every": 5}, at=8, once=str(tmp_path / "struck")
-    )
-    with pytest.warns(
-        UserWarning, match=f"Step 8 hung for 1 s. Worker 0 was reading the batch at .*{line_of('sleeps')}"
-    ):
-        assert run.train(devices=2, progress=False).state == "finished"
+@pytest.mark.parametrize("step, kept", [(7, [2, 4, 6]), (1, [])])
+def test_past_the_users_limit_run_train_fails_and_can_be_called_again(tmp_path, step, kept):
+    run = create(tmp_path / "run", "sleep", settings=QUICK, at=step, once=str(tmp_path / "struck"))
+    message = f"Step {step} hung for 1 s. Worker 0 was reading the batch at .*{line_of('sleeps')}"
+    with pytest.raises(wb.RunFailed, match=message):
+        run.train(devices=2, progress=False)
+    assert [hang["step"] for hang in hangs_of(run)] == [step]
+    assert (run.status.state, run.checkpoints) == ("failed", kept) and line_of("sleeps") in run.status.message
+    assert run.train(devices=2, progress=False).state == "finished"
+    assert_one_row_for_each_step(run, 10)
+
+
+def test_by_default_run_train_only_says_where_a_slow_step_is(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(watchdog, "LEAST_STEP_SECONDS", 0.5)
+    monkeypatch.setattr(watchdog, "STEP_MULTIPLE", 0)
+    run = create(tmp_path, "sleep", sleep=2)
+    assert run.train(devices=1, progress=False).state == "finished" and not hangs_of(run)
+    (said,) = capsys.readouterr().err.splitlines()
+    assert said.startswith("Step 7 has taken 0.5 s so far, and is reading the batch at") and line_of("sleeps") in said
+    assert run.metrics().seconds.idxmax() == 6 and run.goodput().steps_redone == 0
+
+
+@pytest.mark.thorough
+def test_after_a_restart_a_slow_batch_gets_through(tmp_path):
+    run = create(tmp_path, "sleep", settings={"checkpoint.every": 5}, at=8, sleep=6)
+    code = f"""
+import sys
+from workbench import cli
+from workbench.runs.watchdog import watchdog
+watchdog.LEAST_STEP_SECONDS, watchdog.STEP_MULTIPLE = 3, 0
+sys.argv[1:] = ["worker", {str(tmp_path)!r}]
+cli.main()
+"""
+    assert [subprocess.run([sys.executable, "-c", code]).returncode for _ in range(2)] == [os.EX_TEMPFAIL, 0]
     assert_one_row_for_each_step(run, 10)
     assert run.goodput().steps_redone == 1, "step 6; step 7 was in flight, and had no row yet"
-
-
-@pytest.mark.parametrize("step, kept", [(7, [2, 4, 6]), (1, [])])
-def test_a_batch_that_always_hangs_fails_the_run_after_its_retries(tmp_path, step, kept):
-    run = create(tmp_path, "sleep", settings=QUICK, at=step)
-    for rounds in (1, 2):
-        with pytest.warns(UserWarning), pytest.raises(wb.RunFailed, match=f"Gave up after 2 .*Step {step} hung"):
-            run.train(devices=1, progress=False)
-        assert [(hang["step"], hang["attempt"]) for hang in hangs_of(run)] == [(step, 1), (step, 2)] * rounds
-    assert (run.status.state, run.checkpoints) == ("failed", kept) and line_of("sleeps") in run.status.message
 
 
 def test_compiling_evaluating_and_saving_do_not_trip_it(tmp_path, monkeypatch):
@@ -62,15 +78,23 @@ def test_compiling_evaluating_and_saving_do_not_trip_it(tmp_path, monkeypatch):
 
 
 def test_the_default_limit_follows_the_steps(tmp_path):
-    dog = watchdog.Watchdog(create(tmp_path).files, 0, 1, escape=None)
-    assert dog.step_limit() == 3600
+    run = create(tmp_path)
+    run.files.log_event("hung", 9, attempt=1, message="Step 9 hung.")
+    dog = watchdog.Watchdog(run.files, 0, 1, escape=None)
+    assert dog.step_limit(1) == 3600
     dog.placed(8, [{"seconds": 0.1, "devices": 8}])
-    assert dog.step_limit() == 300
+    assert (dog.step_limit(8), dog.step_limit(9)) == (300, 3600)
     for seconds, limit in [(0.1, 120), (50, 1000), (1, 1000)]:
         dog.note_step(seconds)
-        assert dog.step_limit() == limit
+        assert dog.step_limit(8) == limit
     dog.placed(2)
-    assert dog.step_limit() == 4000
+    assert dog.step_limit(8) == 4000
+
+
+def test_a_limit_that_the_user_has_set_stays_after_a_hang(tmp_path):
+    run = create(tmp_path, settings=QUICK)
+    run.files.log_event("hung", 9, attempt=1, message="Step 9 hung.")
+    assert watchdog.Watchdog(run.files, 0, 1, escape=None).step_limit(9) == 1
 
 
 def test_a_step_that_raises_on_every_device_fails_at_once_with_its_line(tmp_path):
@@ -85,14 +109,16 @@ def stop_once_it_hangs(run):
     return wb.Run.open(run.directory).stop()
 
 
-def test_stop_ends_a_hung_run_long_before_its_step_timeout(tmp_path, monkeypatch):
+@pytest.mark.parametrize("limit", [10**5, None])
+def test_stop_ends_a_hung_run_long_before_its_step_timeout(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(watchdog, "STOP_MULTIPLE", 0)
     monkeypatch.setattr(watchdog, "LEAST_STOP_SECONDS", 1)
-    run = create(tmp_path, "sleep", settings={"elastic.step_timeout_seconds": 10**5})
+    run = create(tmp_path, "sleep", settings={"elastic.step_timeout_seconds": limit})
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         stopping = thread.submit(stop_once_it_hangs, run)
         run.train(devices=1, progress=False)
     assert (stopping.result().state, run.status.step) == ("stopped", 6) and line_of("sleeps") in run.status.message
+    assert len(hangs_of(run)) == bool(limit)
 
 
 def test_a_thread_that_cannot_be_interrupted_lets_go_of_the_run(tmp_path):
@@ -107,7 +133,7 @@ input()
 """
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL):
         eventually(lambda: run.status.state != "created")
-        with pytest.raises(wb.RunFailed, match="Step 7 hung.*cannot be interrupted"):
+        with pytest.raises(wb.RunFailed, match="Step 7 hung.*run.resume"):
             run.wait(timeout=120)
 
 
@@ -131,7 +157,8 @@ def test_a_call_that_keeps_pythons_lock_is_ended_too(tmp_path):
     run.start(devices=1)
     assert run.wait(timeout=240).state == "finished"
     (lost,) = run.events().query("event == 'lost'").message
-    assert "Step 7 hung" in lost and line_of("keeps the lock") in lost
+    assert "Step 7 hung" in lost and line_of("keeps the lock") in lost and len(hangs_of(run)) == 1
+    assert "in batch" in (run.directory / "logs/stuck-0.txt").read_text()
     assert_one_row_for_each_step(run, 10)
 
 
@@ -170,17 +197,27 @@ def test_a_hung_run_ends_within_the_stop_timeout(tmp_path, launcher, how):
 
 
 @pytest.mark.thorough
-def test_a_pause_and_a_suspended_process_do_not_trip_it(tmp_path):
-    run = create(tmp_path, steps=10**6, settings=QUICK | {"elastic.step_timeout_seconds": 3}, seconds=0.3)
-    process = popen("worker", tmp_path)
+@pytest.mark.parametrize("launcher, whom", [("resume", "resume"), ("start", "worker"), ("start", "")])
+def test_a_pause_and_a_suspension_do_not_trip_it(tmp_path, launcher, whom):
+    """Stopping every process is what pausing a container does, or closing a laptop."""
+    limits = {"elastic.step_timeout_seconds": 3, "elastic.heartbeat_seconds": 5}
+    run = create(tmp_path, steps=10**6, settings=limits, seconds=0.3)
+    process = run.start(devices=1) if launcher == "start" else popen(launcher, tmp_path, "--devices=1")
     eventually(lambda: run.status.step > 1)
-    process.send_signal(signal.SIGTSTP)
+    suspended = processes_of(run, whom)
+    for each in suspended:
+        each.suspend()
     time.sleep(3 + escapes.BACKSTOP_SECONDS + 1)
-    process.send_signal(signal.SIGCONT)
-    run.pause()
-    time.sleep(4)
-    assert run.stop().state == "stopped" and not hangs_of(run)
-    process.communicate(timeout=60)
+    for each in suspended:
+        each.resume()
+    step = run.status.step
+    eventually(lambda: run.status.step > step + 2)
+    if launcher == "start":
+        run.pause()
+        time.sleep(4)
+    assert run.stop().state == "stopped" and not {"hung", "lost"} & set(run.events().event)
+    if launcher != "start":
+        process.communicate(timeout=60)
 
 
 @pytest.mark.thorough

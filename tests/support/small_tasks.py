@@ -48,7 +48,7 @@ def build(config, mesh):
     def batch(step):
         time.sleep(options.get("seconds", 0))
         if strikes("sleep", step):
-            time.sleep(10**6)  # sleeps
+            time.sleep(options.get("sleep", 10**6))  # sleeps
         if strikes("spin", step):
             re.match("(a*)*b", "a" * 99)  # keeps the lock
         return np.ones(12, np.float32)

@@ -18,11 +18,12 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import soak_task
 import yaml
 from helpers import eventually
 from odd_names import odd_name
-from soak_task import advance, batch
+from soak_task import LIMIT_SECONDS, advance, batch
 
 import workbench as wb
 from workbench.runs.mirror.fetching import fetch
@@ -30,7 +31,12 @@ from workbench.runs.mirror.layout import Mirror
 from workbench.runs.mirror.mirror_state import read_state
 
 KEEP = 4  # given as a flag, over the file's 1
-CONFIG = {"train": {"task": f"{soak_task.__file__}:build", "steps": 10**7}, "checkpoint": {"every": 3, "keep": 1}}
+CONFIG = {
+    "train": {"task": f"{soak_task.__file__}:build", "steps": 10**7},
+    "checkpoint": {"every": 3, "keep": 1},
+    "elastic": {"idle_seconds": 0},
+}
+FOR_EVER = 10**6
 
 
 class Soak:
@@ -65,7 +71,9 @@ class Soak:
         return trainer
 
     def _leg(self, steps=4, refused=None, **options):
-        trainer = self._start(steps, **options)
+        self._wait_for(self._start(steps, **options), refused)
+
+    def _wait_for(self, trainer, refused=None):
         trainer.join()
         error = None if self.errors.empty() else self.errors.get()
         assert trainer.exitcode == 0 and (refused in str(error) if refused else error is None), error
@@ -185,14 +193,51 @@ class Soak:
     def _count_events(self, name):
         return sum(event["event"] == name for event in self.run.files.events.read())
 
-    def hang_in_a_batch(self):
+    def _new_step(self):
+        """Returns a step that has not hung before, and that is not the first of the next trainer."""
+        self._leg()
+        self._check()
+        return max(self.run.checkpoints) + 3
+
+    def _hang_and_restart(self, first_seconds, second_seconds):
+        step = self._new_step()
         before = self._count_events("hung")
-        self._leg(hang_at=max(self.run.checkpoints) + 1)
-        assert self._count_events("hung") > before
+        worker = self._start(4, delay=(step, first_seconds), own=True)
+        worker.join()
+        assert worker.exitcode == os.EX_TEMPFAIL
+        self._leg(delay=(step, second_seconds), own=True)
+        assert self._count_events("hung") == before + 1
+
+    def hang_in_a_batch(self):
+        self._hang_and_restart(FOR_EVER, 0)
+
+    def slow_a_workers_batch(self):
+        self._hang_and_restart(2 * LIMIT_SECONDS, 2 * LIMIT_SECONDS)
+
+    def slow_a_scripts_batch(self):
+        before = self._count_events("hung")
+        self._leg(delay=(max(self.run.checkpoints) + 3, 2 * LIMIT_SECONDS))
+        assert self._count_events("hung") == before
+
+    def suspend_during_a_batch(self):
+        """Either the worker alone is stopped, or its children too, as in a container that is paused."""
+        step = self._new_step()
+        before = self._count_events("hung")
+        worker = self._start(4, delay=(step, 0.4), own=True)
+        eventually(lambda: self.run.status.step >= step - 2, pause=0.002)
+        process = psutil.Process(worker.pid)
+        suspended = [process, *(process.children() if self.rng.random() < 0.5 else [])]
+        for each in suspended:
+            each.suspend()
+        time.sleep(2 * LIMIT_SECONDS)
+        for each in suspended:
+            each.resume()
+        self._wait_for(worker)
+        assert self._count_events("hung") == before
 
     def stop_a_hung_run(self):
         step = max(self.run.checkpoints) + 2
-        trainer = self._start(hang_at=step)
+        trainer = self._start(delay=(step, FOR_EVER))
         eventually(lambda: self.run.status.step == step - 1)
         assert self.run.stop().state == "stopped"
         trainer.join()

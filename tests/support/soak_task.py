@@ -11,13 +11,14 @@ import numpy as np
 import workbench as wb
 
 SHAPE = (6, 4096)
-HANG = "SOAK_HANGS_AT"
+DELAY = "SOAK_DELAY"  # a step, and how many seconds its batch takes
+LIMIT_SECONDS = 1.5
 
 
 def batch(step):
-    if os.environ.get(HANG) == str(step):
-        del os.environ[HANG]
-        time.sleep(10**6)
+    late_step, seconds = os.environ.get(DELAY, "-1 0").split()
+    if int(late_step) == step:
+        time.sleep(float(seconds))
     return np.random.default_rng(step).integers(0, 1000, SHAPE, np.int32)
 
 
@@ -55,23 +56,31 @@ def break_the_store(fault):
         LocalFileSystem.rm_file = lambda self, path: None
 
 
-def train(directory, config, devices, until, errors, overrides=None, file_limit=None, hang_at=None, store=None):
+def train(
+    directory, config, devices, until, errors, overrides=None, file_limit=None, store=None, delay=None, own=False
+):
+    """Trains as `run.train` does or, in its `own` process, as `workbench worker` does."""
     from workbench.runs.mirror import mirroring
-    from workbench.runs.watchdog import watchdog
+    from workbench.runs.watchdog import escapes, watchdog
+    from workbench.runs.workers import worker
 
     warnings.simplefilter("ignore")
     mirroring.FIRST_RETRY_SECONDS = 0.02
     break_the_store(store)
-    if hang_at:
-        os.environ[HANG] = str(hang_at)
-        watchdog.Watchdog.step_limit = lambda self: 0.5 if until else 60
-        watchdog.LEAST_STOP_SECONDS = 0.5
-        watchdog.STOP_MULTIPLE = 0
+    if delay:
+        os.environ[DELAY] = "{} {}".format(*delay)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        watchdog.LEAST_STEP_SECONDS = LIMIT_SECONDS if until else 60
+        watchdog.LEAST_STOP_SECONDS = escapes.BACKSTOP_SECONDS = 0.5
+        watchdog.STEP_MULTIPLE = watchdog.STOP_MULTIPLE = 0
     if file_limit:
         resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
     try:
         if overrides is not None:
             wb.Run.create(directory, wb.load_config(config, overrides))
-        wb.Run.open(directory).train(until, devices, progress=False)
+        if own:
+            worker.work(wb.Run.open(directory).files, devices, None, until, supervised=False, detect=False)
+        else:
+            wb.Run.open(directory).train(until, devices, progress=False)
     except wb.WorkbenchError as error:
         errors.put(str(error))

@@ -60,7 +60,7 @@ def publish(run, step, mirror=None):
     run.log_event("checkpoint", step)
     if mirror:
         mirror.add(step)
-    run.store.prune(step, run.config.checkpoint.keep, run.config.checkpoint.keep_every)
+    run.store.prune(step, run.retention)
 
 
 def train(run, *steps):

@@ -94,6 +94,10 @@ own_schedule, follows_the_cooldown = with_a_rate(False), with_a_rate(True)
 def wide(config, mesh):
     return wb.Task(lambda key: {"seen": np.int64(2**40)}, lambda s, x, key: (s, {"loss": 1.0}), lambda step: np.ones(4))
 
+def on_the_devices(config, mesh):
+    return simple()(config, mesh)
+
+
 def on_the_host(config, mesh):
     return simple(shardings=lambda shapes: NamedSharding(mesh, P(), memory_kind="pinned_host"))(config, mesh)
 
@@ -182,6 +186,23 @@ def test_it_is_resized_profiled_paused_and_shared_among_processes(create, tmp_pa
     assert_same_losses(run, reference)
     with pytest.raises(wb.WorkbenchError, match="this one is stopped"):
         run.profile()
+
+
+def many_metrics(config, mesh):
+    names = ["top 1", "top_1", *(f"a metric with a long name, of which this is number {n}" for n in range(1500))]
+
+    def step(state, batch, key):
+        return state, {"loss": state} | {name: state + number for number, name in enumerate(names)}
+
+    return wb.Task(lambda key: np.float32(0), step, lambda step: np.zeros(1))
+
+
+def test_metrics_keep_their_names_and_a_long_row_is_found(create):
+    run = create("run", "many_metrics", steps=3, tensorboard=True)
+    run.train(devices=1, progress=False)
+    events = EventAccumulator(str(run.directory / "tensorboard")).Reload()
+    assert [events.Scalars(name)[0].value for name in ("top 1", "top_1")] == [0, 1]
+    assert run.files.metrics.last()["step"] == run.files.metrics.recent()[-1]["step"] == 3
 
 
 def test_tensorboard_has_each_step_once_after_a_recovery(create):
@@ -276,9 +297,10 @@ def test_no_metric_is_lost_to_another_of_its_name_or_to_rounding(create):
 
 
 def test_host_memory_is_given_to_a_restores_target_and_not_silently_denied_to_a_task(create):
-    run = create("run", "on_the_host", steps=1)
-    with pytest.warns(UserWarning, match="ask for pinned_host memory"):
-        run.train(devices=1, progress=False)
+    with pytest.raises(wb.WorkbenchError, match="ask for pinned_host memory"):
+        create("refused", "on_the_host", steps=1).train(devices=1, progress=False)
+    run = create("run", "on_the_devices", steps=1)
+    run.train(devices=1, progress=False)
     on_the_host = NamedSharding(wb.make_mesh("x=3"), P("x"), memory_kind="pinned_host")
     target = {"state": jax.ShapeDtypeStruct((3,), "float32", sharding=on_the_host)}
     assert wb.restore_checkpoint(run.directory / "checkpoints/1", "x=3", target)["state"].sharding == on_the_host

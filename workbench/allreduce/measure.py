@@ -24,7 +24,7 @@ from pydantic import Field, PositiveInt, field_validator
 from workbench.allreduce.algorithms import ALGORITHMS, all_reduce
 from workbench.allreduce.record import AllReduceRecord
 from workbench.arguments import check_path, check_whole
-from workbench.config import settings
+from workbench.config import settings, yaml_text
 from workbench.devices import cluster, runtime
 from workbench.devices.processes import python_command
 from workbench.errors import WorkbenchError
@@ -71,7 +71,7 @@ def load_workload(workload: str | os.PathLike[str], overrides: Mapping[str, Any]
     """
     check_path("workload", workload)
     path = settings.locate(workload, settings.bundled("configs") / "workloads")
-    return settings.validate(Workload, settings.read_yaml(path), overrides, workload)
+    return settings.validate(Workload, yaml_text.read_yaml(path), overrides, workload)
 
 
 def _chain(x: Any, calls: int, share: float, reduce: Callable[[Any], Any], scan: Callable[..., Any]) -> tuple[Any, Any]:

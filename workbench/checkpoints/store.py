@@ -21,10 +21,23 @@ KEEP = "KEEP"  # an empty file in a checkpoint that pruning must leave
 VISIBLE_WITHIN_SECONDS = 75.0  # NFS may hide another host's new file for a minute
 
 
-def prunable(steps: Sequence[int], kept_by_hand: Collection[int], keep: int, keep_every: int | None) -> list[int]:
-    """Returns all `steps` but the newest `keep`, the multiples of `keep_every`, and those kept by hand."""
-    older = sorted(steps)[:-keep]
-    return [step for step in older if step not in kept_by_hand and (not keep_every or step % keep_every)]
+@dataclasses.dataclass(frozen=True)
+class Retention:
+    """Which checkpoints are kept, as the config's section `checkpoint` says."""
+
+    every: int
+    keep: int
+    keep_every: int | None
+
+    def prunable(self, steps: Collection[int], kept_by_hand: Collection[int]) -> list[int]:
+        """Returns the `steps` that need not be kept.
+
+        The periodic ones are also counted by themselves, so that a few pauses in a row cannot push them all out.
+        """
+        ordered = sorted(steps)
+        periodic = [step for step in ordered if step % self.every == 0]
+        kept = {*ordered[-self.keep :], *periodic[-self.keep :], *kept_by_hand}
+        return [step for step in ordered if step not in kept and (not self.keep_every or step % self.keep_every)]
 
 
 def wait_until_visible(paths: Collection[Path], deadline: float) -> None:
@@ -116,27 +129,22 @@ class CheckpointStore:
     def read_manifest(self, step: int) -> dict[str, Any]:
         return manifest.read_manifest(self.folder(step))
 
-    def read_code(self, step: int) -> dict[str, bytes]:
-        """Returns the user's files that trained a checkpoint, by path. Earlier releases did not keep them."""
-        texts = self.read_manifest(step).get("code", {})
-        return {path: text.encode(errors="surrogateescape") for path, text in texts.items()}
-
     def publish(
         self,
         step: int,
         metrics: dict[str, Any] | None,
         files: Mapping[str, Sequence[Any]],
-        code: Mapping[str, bytes] | None = None,
+        code: Mapping[str, Any] | None = None,
     ) -> None:
         """Seals a staged checkpoint whose `files` are flushed, and makes it durable under its step's name.
 
-        `code` is the text of the user's files that trained it, by path.
+        `code` has the manifest's entries about the user's files that trained it.
         """
         content = {
             "run": self.run_id,
             "step": step,
             "metrics": metrics,
-            "code": {path: text.decode(errors="surrogateescape") for path, text in (code or {}).items()},
+            **(code or {}),
             "algorithm": self.algorithm,
             "files": {name: checksum for name, (checksum, _) in files.items()},
             "sizes": {name: size for name, (_, size) in files.items()},
@@ -159,11 +167,11 @@ class CheckpointStore:
         except (OSError, ValueError):
             return False
 
-    def prune(self, newest: int, keep: int, keep_every: int | None) -> None:
+    def prune(self, newest: int, retention: Retention) -> None:
         """Deletes what the settings do not keep. It leaves links, and whatever this run is not known to have saved."""
         steps = [step for step in self.steps() if step <= newest]
         kept_by_hand = {step for step in steps if (self.folder(step) / KEEP).exists()}
-        for step in prunable(steps, kept_by_hand, keep, keep_every):
+        for step in retention.prunable(steps, kept_by_hand):
             if not self.folder(step).is_symlink() and self._is_ours(step):
                 shutil.rmtree(self.folder(step).rename(self._staging / f"pruned-{step}"))
 
@@ -175,9 +183,8 @@ class CheckpointStore:
     def clear_unfinished(self) -> None:
         shutil.rmtree(self._staging, ignore_errors=True)
 
-    def copy_to(self, other: "CheckpointStore", step: int) -> None:
-        """Makes a verified checkpoint another run's own."""
-        content = self.read_manifest(step)
+    def copy_to(self, other: "CheckpointStore", step: int, content: dict[str, Any]) -> None:
+        """Makes a verified checkpoint another run's own, with `content` as its manifest."""
         for name in content["files"]:
             copy = other.folder(step) / name
             copy.parent.mkdir(parents=True, exist_ok=True)

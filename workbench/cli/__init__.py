@@ -8,6 +8,7 @@ import warnings
 from workbench.cli import runs, sweeps, tools
 from workbench.cli.arguments import app
 from workbench.errors import WorkbenchError
+from workbench.urls import hide_secrets
 
 __all__ = ["app", "main", "runs", "sweeps", "tools"]
 
@@ -15,10 +16,10 @@ __all__ = ["app", "main", "runs", "sweeps", "tools"]
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path need not be valid text
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: hide_secrets(f"Warning: {message}\n")
     try:
         app(prog_name="workbench")
     except (WorkbenchError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(hide_secrets(f"Error: {error}"))
     finally:
         gc.freeze()  # or else the interpreter's exit walks all of JAX's objects, several times

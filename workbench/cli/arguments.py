@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from workbench.config import settings
+from workbench.config import yaml_text
 from workbench.config.sections import HOOK_KEYS
 from workbench.errors import WorkbenchError
 
@@ -23,16 +23,29 @@ Processes = Annotated[int | None, typer.Option(min=1, help="How many processes t
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Until = Annotated[int | None, typer.Option(min=0, metavar="STEP", help="Pause at this step.")]
 
-_DATA_KEYS = ("data.path", "data.validation_path", "data.sha256", "data.field", "data.tokenizer")
-_TEXT_KEYS = (*_DATA_KEYS, "model.pretrained", "model.revision", *HOOK_KEYS)  # YAML would cut these at a `#`
+# These take paths and names, in which a quote or a brace is only a character.
+_TEXT_KEYS = ("data.path", "data.validation_path", "data.field", "data.tokenizer", "model.pretrained", *HOOK_KEYS)
+_NULL = ("", "~", "null", "Null", "NULL")
 
 
-def _is_list(text: str) -> bool:
-    """Tells `[a.txt, b.txt]` from a path that starts with a bracket."""
-    return text.startswith("[") and text.rstrip().endswith("]") and not os.path.exists(text)
+def _is_yaml(key: str, text: str) -> bool:
+    """Returns whether a value is a list, a mapping or quoted text. A path may also start with a bracket."""
+    if key in _TEXT_KEYS:
+        return text.startswith("[") and text.rstrip().endswith("]") and not os.path.exists(text)
+    return text.lstrip().startswith(("[", "{", "'", '"'))
+
+
+def _parse_value(key: str, text: str) -> Any:
+    """YAML would cut any other text at a `#`, and make a mapping of text with a colon."""
+    if _is_yaml(key, text):
+        return yaml_text.parse_yaml(text, key if "://" in text else f"{key}={text}")
+    if key in _TEXT_KEYS:
+        return None if text in ("", "null") else text
+    return None if text in _NULL else yaml_text.unquoted(text)
 
 
 def parse_overrides(overrides: list[str] | None) -> dict[str, Any]:
+    """Returns the values of arguments such as `train.steps=40`, by key."""
     values: dict[str, Any] = {}
     for override in overrides or []:
         key, equals, text = override.partition("=")
@@ -40,7 +53,5 @@ def parse_overrides(overrides: list[str] | None) -> dict[str, Any]:
             raise WorkbenchError("A URL is not an override. Write KEY=URL, such as checkpoint.remote=s3://bucket/run.")
         if not equals:
             raise WorkbenchError(f"{override!r} is not an override. Write KEY=VALUE, such as train.steps=40.")
-        is_text = key == "checkpoint.remote" or key in _TEXT_KEYS and not _is_list(text)
-        as_typed = is_text and text not in ("", "null")
-        values[key] = text if as_typed else settings.parse_yaml(text, key if "://" in text else override)
+        values[key] = _parse_value(key, text)
     return values

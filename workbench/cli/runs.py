@@ -38,6 +38,7 @@ from workbench.runs.mirror.mirror_state import describe_mirror, read_state
 from workbench.runs.placement import resolve_placement
 from workbench.runs.run import Run
 from workbench.runs.workers import supervisor
+from workbench.urls import hide_secrets
 
 
 def _report(run: Run) -> None:
@@ -238,6 +239,6 @@ def worker(
         print(f"Error: {error}", file=sys.stderr, flush=True)
         code = supervisor.FINAL_ERROR
     except Exception:
-        traceback.print_exc()
+        print(hide_secrets(traceback.format_exc()), file=sys.stderr, flush=True)
         code = 1
     os._exit(code)  # a normal exit would wait for peers that may be gone

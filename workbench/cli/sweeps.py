@@ -9,7 +9,7 @@ import typer
 from workbench.cli.arguments import Devices, MeshText, Source, app, parse_overrides
 from workbench.config.sections import load_config
 from workbench.errors import WorkbenchError
-from workbench.runs.sweeps.grid import RATE, SEED
+from workbench.runs.sweeps.grid import RATE, SEED, own_part
 
 
 def _split_at_commas(text: str) -> list[str]:
@@ -65,9 +65,11 @@ def sweep(
     grid = _parse_grid(settings)
     swept = {key: values for key, values in grid.items() if len(values) > 1 or key in (RATE, SEED)} or grid
     common = load_config(config, {key: values[0] for key, values in grid.items() if key not in swept})
-    result = sweep(directory, common, swept, devices, mesh=mesh, part=_parse_part(part))
+    number, parts = own_part(_parse_part(part))
+    result = sweep(directory, common, swept, devices, mesh=mesh, part=(number, parts))
     table = result.table()
     print(table.to_string(index=False))
     if len(table) > 1 and len(best := result.best()):
         print(f"\nThe best, by {best.attrs['metric']} over the seeds:\n{best.to_string(index=False)}")
-    raise typer.Exit(1 if (table.state == "failed").any() else 0)
+    own_states = table.state.iloc[number::parts]
+    raise typer.Exit(1 if (own_states == "failed").any() else 0)

@@ -30,7 +30,7 @@ def _files(run: RunFiles, config: Config) -> list[Path]:
 
     if config.data.path:
         return format1_corpus.find_files(config.data.path, came_later)
-    return [corpus.download(config.data) if config.data.url else run.path / "corpus.txt"]
+    return [corpus.download(config.data, run.path) if config.data.url else run.path / "corpus.txt"]
 
 
 def open_tokenizer(run: RunFiles) -> encoders.Tokenizer:

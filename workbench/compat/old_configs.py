@@ -1,9 +1,38 @@
 """What a config meant to an earlier release, where that differs from what it means now."""
 
+import json
 from typing import Any
 
+import pydantic_core
+
+from workbench.config import yaml_text
 from workbench.config.sections import Config
 from workbench.errors import WorkbenchError
+
+EXACT_OPTIONS = "has_exact_options"  # in the record of each run that was created after release 3135cd3
+
+
+def _with_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_numbers, value))
+    return yaml_text.resolve(yaml_text.unquoted(value)) if isinstance(value, str) else value
+
+
+def _as_once_stored(options: Any) -> Any:
+    """Those releases stored options as JSON, and did not always tell a number from its text."""
+    return _with_numbers(json.loads(pydantic_core.to_json(options, inf_nan_mode="null", fallback=repr)))
+
+
+def with_stored_options(config: Config, stored: Config, record: dict[str, Any]) -> Config:
+    """Returns `config` with an old run's options, wherever its release would have turned `config`'s into those."""
+    if record.get(EXACT_OPTIONS):
+        return config
+    given = config.options()
+    return config.override(
+        {key: old for key, old in stored.options().items() if _as_once_stored(old) == _as_once_stored(given[key])}
+    )
 
 
 def as_created(config: Config, record: dict[str, Any]) -> Config:

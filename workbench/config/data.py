@@ -50,8 +50,8 @@ class DataConfig(Section):
     """Files, folders or globs of documents, conversations or tokens. By default it is Python's standard library."""
     validation_path: Paths = ()
     """The held-out data, in the same forms. These files are never trained on."""
-    url: str | None = None
-    """A file to download, which is used when there is no `path`."""
+    url: str | None = Field(None, repr=False)
+    """A file to download, which is used when there is no `path`. A run does not store its password or its query."""
     sha256: str | None = None
     """The checksum that the download must have."""
     dtype: TokenType = None

@@ -1,5 +1,6 @@
 """Users' functions, named as `file.py:function` or `module:function`. Their errors name the key, file and line."""
 
+import ast
 import contextlib
 import dataclasses
 import hashlib
@@ -7,6 +8,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,6 +22,7 @@ from workbench.errors import WorkbenchError
 
 _loaded: dict[str, bytes] = {}  # each of the user's files as it was when this process last ran it, by path
 _imported_beside: dict[str, tuple[Path, Path]] = {}  # the folder and the file of each module that those imported
+_imports: dict[Path, set[Path]] = {}  # which of those modules each file imports
 _added_to_path: set[str] = set()
 
 
@@ -71,9 +74,9 @@ def source_file(reference: str) -> Path | None:
 
 
 def _files(references: Iterable[str]) -> list[Path]:
-    """Returns the files that the references name, and the modules beside them that they have imported."""
+    """Returns the files that the references name, and the modules beside them that they import."""
     named = {file for file in map(source_file, references) if file}
-    return sorted(named.union(*(_neighbours(file.parent).values() for file in named)))
+    return sorted(named.union(*(_imports.get(file, ()) for file in named)))
 
 
 def _neighbours(folder: Path) -> dict[str, Path]:
@@ -113,28 +116,70 @@ def _is_stale(name: str, folder: Path) -> bool:
     return not file.is_file() or file.read_bytes() != _loaded[str(file)]
 
 
+def _names_imported_by(source: bytes, package: str) -> Iterator[str]:
+    """Yields every name that a file's import statements could load as a module, parent packages included."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = [f"{base}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        for name in names:
+            yield from itertools.accumulate(name.split("."), "{}.{}".format)
+
+
+def _find_imports(file: Path) -> dict[str, Path]:
+    """Returns the modules beside `file` that it imports, directly or not, whoever has loaded them first."""
+    found: dict[str, Path] = {}
+    unread = [file]
+    while unread:
+        importer = unread.pop()
+        package = ".".join(importer.parent.relative_to(file.parent).parts)
+        with contextlib.suppress(SyntaxError, ValueError, ImportError):  # running the file reports that
+            for name in _names_imported_by(importer.read_bytes(), package):
+                path = file.parent.joinpath(*name.split("."))
+                module = next(filter(Path.is_file, (path / "__init__.py", path.with_suffix(".py"))), None)
+                if module and name not in found:
+                    found[name] = module
+                    unread.append(module)
+    return found
+
+
+def _note_imports(file: Path, newly_loaded: Iterable[str]) -> None:
+    """Records the modules beside `file` that it imports, and what they hold now."""
+    folder = file.parent
+    written = _find_imports(file)
+    own = _imports.setdefault(file, set())
+    for name in {*written, *newly_loaded}:  # importlib loads modules that no statement names
+        top = name.partition(".")[0]
+        module = Path(getattr(sys.modules[name], "__file__", None) or "") if name in sys.modules else written[name]
+        is_beside = module == folder / f"{top}.py" or module.is_relative_to(folder / top) and top != "workbench"
+        if is_beside and module.suffix == ".py":
+            own.add(module)
+            _imported_beside[name] = (folder, module)
+            _loaded[str(module)] = module.read_bytes()
+
+
 @contextlib.contextmanager
-def _importing_beside(folder: Path) -> Iterator[None]:
-    """Lets a user's file import the modules in its `folder`. They come after every installed one, and hide none."""
+def _importing_beside(file: Path) -> Iterator[None]:
+    """Lets a user's file import the modules in its folder. They come after every installed one, and hide none."""
     importlib.invalidate_caches()
-    for home in {home for name, (home, _) in _imported_beside.items() if _is_stale(name, folder)}:
-        for name, file in _neighbours(home).items():  # all of them, since they may import one another
+    for home in {home for name, (home, _) in _imported_beside.items() if _is_stale(name, file.parent)}:
+        for name, module in _neighbours(home).items():  # all of them, since they may import one another
             del _imported_beside[name]
             sys.modules.pop(name, None)
+            for imports in _imports.values():
+                imports.discard(module)
             with contextlib.suppress(OSError):  # Python's bytecode cache misses an edit within the same second
-                Path(importlib.util.cache_from_source(str(file))).unlink()
-    _search_last(str(folder))
+                Path(importlib.util.cache_from_source(str(module))).unlink()
+    _search_last(str(file.parent))
     before = set(sys.modules)
     try:
         yield
     finally:
-        for name in set(sys.modules) - before:
-            top = name.partition(".")[0]
-            file = Path(getattr(sys.modules[name], "__file__", None) or "")
-            is_beside = file == folder / f"{top}.py" or file.is_relative_to(folder / top) and top != "workbench"
-            if is_beside and file.suffix == ".py":
-                _imported_beside[name] = (folder, file)
-                _loaded[str(file)] = file.read_bytes()
+        _note_imports(file, set(sys.modules) - before)
 
 
 def _search_last(folder: str) -> None:
@@ -157,7 +202,7 @@ def _import(reference: str) -> ModuleType:
         sys.modules[module.__name__] = module
         text = _loaded[str(file)] = file.read_bytes()
         name = str(file).encode(errors="backslashreplace").decode()  # JAX cannot trace a file whose path is not UTF-8
-        with _importing_beside(file.parent):
+        with _importing_beside(file):
             exec(compile(text, name, "exec"), vars(module))
         return module
     sys.path.append(str(Path.cwd()))

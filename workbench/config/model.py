@@ -153,7 +153,7 @@ class ModelConfig(Section):
     """Settings for your `factory`."""
 
     def __hash__(self) -> int:  # a model holds its config as static data, and `options` is a dict
-        return hash(self.model_dump_json())
+        return hash(self.model_dump_json(exclude={"options"}))
 
     @property
     def key_heads(self) -> int:

@@ -18,16 +18,17 @@ from pydantic import (
     model_validator,
 )
 
-from workbench.config import axis_rules, settings
+from workbench.config import axis_rules, settings, yaml_text
 from workbench.config.data import DataConfig
 from workbench.config.mesh_sizes import Sizes, format_sizes, parse_sizes
 from workbench.config.mirror_url import check_url
 from workbench.config.model import ModelConfig
 from workbench.config.settings import Operational, Options, Reference, Section, ShapesState
-from workbench.errors import WorkbenchError, suggest
+from workbench.errors import WorkbenchError, quoted, suggest
 
 MAX_BATCH_SIZE = 2**24  # rows
 HOOK_KEYS = ("model.factory", "optimizer.factory", "train.loss", "train.metrics", "train.task")
+OPTIONS_KEYS = ("model.options", "optimizer.options", "train.options")
 
 
 class Cooldown(Section):
@@ -138,7 +139,7 @@ class CheckpointConfig(Section):
     every: PositiveInt = 50
     """The number of steps between checkpoints."""
     keep: PositiveInt = 3
-    """How many of the newest checkpoints are kept."""
+    """How many of the newest checkpoints are kept. As many of those that `every` has saved are kept too."""
     keep_every: PositiveInt | None = None
     """Steps that are multiples of this are saved too, and are never pruned."""
     remote: Annotated[str | None, BeforeValidator(lambda url: url if url is None else check_url(url))] = None
@@ -200,7 +201,7 @@ class ElasticConfig(Section):
     idle_seconds: NonNegativeFloat = 600.0
     """How long the workers of a paused run stay alive. `resume` also works after they have exited."""
     step_timeout_seconds: PositiveFloat | None = None
-    """A step or a batch that takes longer counts as hung. By default it is 20 times the slowest recent step."""
+    """A step or a batch that takes longer counts as hung. By default it follows the slowest recent step."""
     stop_timeout_seconds: PositiveFloat = 600.0
     """How long a stop may take before the run ends without saving."""
 
@@ -269,9 +270,13 @@ class Config(Section):
 
     def override(self, overrides: Mapping[str, Any] | None) -> "Config":
         """Returns a copy with dotted keys, such as `{"train.steps": 40}`, replaced."""
-        config = settings.validate(Config, self.model_dump(), overrides, "The overrides")
+        config = settings.validate(Config, self.as_given(), overrides, "The overrides")
         config._overridden = self._overridden.including(overrides)
         return config
+
+    def options(self) -> dict[str, Options]:
+        """Returns the settings for the user's functions, by key."""
+        return {key: operator.attrgetter(key)(self) for key in OPTIONS_KEYS}
 
     def hooks(self) -> dict[str, str]:
         """Returns the user's functions that the config names, by key."""
@@ -296,12 +301,12 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         return source.override(overrides)
     if not isinstance(source, str | os.PathLike):
         raise WorkbenchError(
-            f"A config is a bundled name, the path of a YAML file or a loaded config, not {source!r:.60}. "
+            f"A config is a bundled name, the path of a YAML file or a loaded config, not {quoted(source)}. "
             "Give settings as overrides: wb.load_config('tiny', {'train.steps': 40})."
         )
     path = settings.locate(source, settings.bundled("configs"))
     origin = f"{source} with its overrides" if overrides else source
-    values = settings.read_yaml(path)
+    values = yaml_text.read_yaml(path)
     config = settings.validate(Config, values, overrides, origin)
     config._overridden = _Overridden().including(overrides)
     return config

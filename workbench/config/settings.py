@@ -1,22 +1,18 @@
-"""Reading validated YAML, bundled or the user's own, with dotted overrides."""
+"""Sections of settings: finding their file, applying dotted overrides, and validating them."""
 
+import functools
 import os
-import re
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import pydantic
-import yaml
 
 import workbench
 from workbench.arguments import expand_home
-from workbench.errors import WorkbenchError, suggest
-
-MAX_BYTES = 256 * 1024
-MAX_DEPTH = 16
-MAX_VALUES = 20_000  # with aliases expanded
+from workbench.config import yaml_text
+from workbench.errors import WorkbenchError, quoted, suggest
 
 
 class Operational:
@@ -27,10 +23,45 @@ class ShapesState:
     """Marks a key on which the shapes or the meaning of a run's saved arrays rest, so that a fork cannot change it."""
 
 
+@functools.cache
+def _leaf_types(annotation: Any) -> frozenset[Any]:
+    """Returns the types of the single values that an annotation allows, in or outside of containers."""
+    arguments = typing.get_args(annotation)
+    if typing.get_origin(annotation) is typing.Literal:
+        return frozenset(map(type, arguments)) - {type(None)}
+    if typing.get_origin(annotation) is Annotated:
+        return _leaf_types(arguments[0])
+    if not arguments:
+        return frozenset({annotation}) - {type(None), Ellipsis}
+    return frozenset().union(*map(_leaf_types, arguments))
+
+
+def _as_its_key_takes_it(value: Any, annotation: Any) -> Any:
+    """Returns a value whose unquoted parts are text for a key that takes text, and numbers for any other."""
+    leaves = _leaf_types(annotation)
+    is_section = any(isinstance(leaf, type) and issubclass(leaf, Section) for leaf in leaves)
+    if is_section or leaves == {str} and not isinstance(value, dict):
+        return value
+    return yaml_text.resolve(value, may_be_text=Any in leaves)
+
+
 class Section(pydantic.BaseModel):
     """A frozen group of settings that refuses unknown keys."""
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _resolve_unquoted(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        resolved = dict(values)
+        for name in values.keys() & cls.model_fields.keys():
+            try:
+                resolved[name] = _as_its_key_takes_it(values[name], cls.model_fields[name].annotation)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+        return resolved
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
@@ -46,17 +77,21 @@ class Section(pydantic.BaseModel):
         is_choice = typing.get_origin(annotation) is typing.Literal and isinstance(value, str)
         return value.lower() if is_choice and value.lower() in typing.get_args(annotation) else value
 
+    def as_given(self) -> dict[str, Any]:
+        """Returns the values as nested dicts. Unlike `model_dump`, it converts nothing in the options."""
+        return {name: value.as_given() if isinstance(value, Section) else value for name, value in self}
+
     def experiment(self) -> dict[str, Any]:
         """Returns the dotted keys that define the experiment, with their values."""
-        values = self.model_dump(mode="json")
         flat: dict[str, Any] = {}
         for name, field in type(self).model_fields.items():
             if Operational in field.metadata:
                 continue
+            value = getattr(self, name)
             if isinstance(field.default, Section):
-                flat |= {f"{name}.{key}": value for key, value in getattr(self, name).experiment().items()}
+                flat |= {f"{name}.{key}": item for key, item in value.experiment().items()}
             else:
-                flat[name] = values[name]
+                flat[name] = value if isinstance(value, dict) else self.model_dump(mode="json", include={name})[name]
         return flat
 
     @classmethod
@@ -69,23 +104,7 @@ class Section(pydantic.BaseModel):
         return keys
 
 
-class _Exponent(str):
-    """Unquoted text such as 1e-8, which YAML 1.1 takes for no number. A key that takes text keeps it as text."""
-
-
-EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
-
-
-def with_numbers(value: Any, among: type = _Exponent) -> Any:
-    """Returns nested lists and mappings in which each text of type `among` that is an exponent is a number."""
-    if isinstance(value, dict):
-        return {key: with_numbers(item, among) for key, item in value.items()}
-    if isinstance(value, list):
-        return [with_numbers(item, among) for item in value]
-    return float(str(value)) if isinstance(value, among) and EXPONENT.match(str(value)) else value
-
-
-Options = Annotated[dict[str, Any], pydantic.BeforeValidator(with_numbers)]  # for a user's function, of any shape
+Options = dict[Any, Any]  # for a user's function, of any shape
 
 
 def _check_reference(reference: str) -> str:
@@ -115,83 +134,6 @@ def locate(source: str | os.PathLike[str], folder: Path) -> Path:
     return path
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses repeated keys, and documents past the limits of size and nesting."""
-
-    depth = 0
-    values = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise yaml.YAMLError(f"it nests more than {MAX_DEPTH} deep")
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        if parent is None:
-            self._check(node, 0)
-        return node
-
-    def _check(self, node: Any, depth: int) -> None:
-        self.values += 1
-        if self.values > MAX_VALUES or depth > MAX_DEPTH:
-            raise yaml.YAMLError(f"it holds more than {MAX_VALUES:,} values or nests more than {MAX_DEPTH} deep")
-        if isinstance(node, yaml.SequenceNode):
-            for item in node.value:
-                self._check(item, depth + 1)
-        elif isinstance(node, yaml.MappingNode):
-            seen = set()
-            for key, value in node.value:
-                self._check(key, depth + 1)
-                if str(key.value) in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
-                    )
-                seen.add(str(key.value))
-                self._check(value, depth + 1)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes text that `_Loader` would take for a number."""
-
-
-for _kind in (_Loader, _Dumper):
-    _kind.add_implicit_resolver("!exponent", EXPONENT, list("-+.0123456789"))
-_Loader.add_constructor("!exponent", lambda _, node: _Exponent(node.value))
-
-
-def format_yaml(values: Mapping[str, Any]) -> str:
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None)
-
-
-def parse_yaml(text: str | bytes, origin: object) -> Any:
-    """Parses YAML. An error names `origin` and the line."""
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        raise WorkbenchError(f"{origin}{line}: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise WorkbenchError(f"{origin} cannot be read as UTF-8 YAML: {' '.join(str(error).split())}") from None
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    """Reads a file of `key: value` settings."""
-    try:
-        with path.open("rb") as file:
-            text = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise WorkbenchError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(text) > MAX_BYTES:
-        raise WorkbenchError(f"{path} is larger than the {MAX_BYTES // 1024} KiB that a config may be.")
-    values = parse_yaml(text, path)
-    if not isinstance(values, dict):
-        raise WorkbenchError(
-            f"{path} must hold `key: value` lines, but it is {'not a mapping' if values else 'empty'}."
-        )
-    return values
-
-
 def dotted_keys(kind: type[Section], overrides: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yields each override. A mapping that is given for a section stands for an override of each key in it."""
     for name, value in overrides.items():
@@ -206,14 +148,14 @@ def validate(kind: type[S], values: Mapping[str, Any], overrides: Mapping[str, A
     """Applies dotted `overrides` to `values` and checks the result."""
     if not isinstance(overrides or {}, Mapping) or not all(isinstance(key, str) for key in overrides or {}):
         raise WorkbenchError(
-            f"Overrides are values by dotted key, such as {{'train.steps': 40}}, not {overrides!r:.60}."
+            f"Overrides are values by dotted key, such as {{'train.steps': 40}}, not {quoted(overrides)}."
         )
     values = dict(values)
     for dotted, value in dotted_keys(kind, overrides or {}):
-        *parents, last = dotted.split(".")
+        *parents, last = map(yaml_text.unquoted, dotted.split("."))
         section = values
         for name in parents:
-            child = section.get(name) or {}
+            child = section.get(name) or section.get(yaml_text.resolve(name)) or {}
             if not isinstance(child, Mapping):
                 what = "a list that must be given whole" if isinstance(child, list | tuple) else "a single value"
                 raise WorkbenchError(f"Cannot set {dotted}: {name} is {what}, not a section.")
@@ -238,4 +180,4 @@ def _explain(kind: Any, problem: Mapping[str, Any]) -> str:
         return f"{key}: {str(problem['ctx']['error']).rstrip('.')}.".removeprefix(": ")
     if problem["type"] == "missing":
         return f"{key} is missing."
-    return f"{key}: {problem['msg'].replace('Input should', 'should')}, not {problem['input']!r:.60}."
+    return f"{key}: {problem['msg'].replace('Input should', 'should')}, not {quoted(problem['input'])}."

@@ -2,17 +2,21 @@
 
 import dataclasses
 import sysconfig
+import uuid
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 import numpy as np
 import xxhash
 
+from workbench import urls
 from workbench.config.data import DataConfig
 from workbench.config.token_marks import ID
 from workbench.data.shards import Shards
+from workbench.disk import link_or_copy
 from workbench.downloads import from_url
+from workbench.errors import WorkbenchError
 
 READ_WHOLE = 1 << 28  # tokens. A longer corpus is sampled
 _BLOCK = 1 << 17  # stays in the processor's cache
@@ -80,6 +84,34 @@ def standard_library() -> str:
     return "".join(file.read_text("utf-8", errors="replace") for file in files)
 
 
-def download(config: DataConfig) -> Path:
-    """Returns the checked local copy of `data.url`."""
-    return from_url(str(config.url), str(config.sha256))
+def own_copy(config: DataConfig, run: Path) -> Path | None:
+    """Returns where a run keeps the file of a `data.url` with a secret, since it cannot download that again."""
+    shown = urls.without_secrets(config.url or "")
+    if config.path or config.mixture or not urls.lacks_secret(shown):
+        return None
+    name = PurePosixPath(shown.partition("?")[0]).name
+    return run / "download" / f"{str(config.sha256)[:16]}-{name[-200:]}"
+
+
+def download(config: DataConfig, run: Path) -> Path:
+    """Returns the checked local copy of `data.url`, for the run in the folder `run`."""
+    url = str(config.url)
+    if (copy := own_copy(config, run)) and copy.exists():
+        return copy
+    if urls.lacks_secret(url):
+        raise WorkbenchError(
+            f"The run has no copy of {url}, and does not store that URL's password or query. Give it again: "
+            "workbench train DIR/config.yaml DIR data.url=URL"
+        )
+    return from_url(url, str(config.sha256))
+
+
+def keep_download(config: DataConfig, run: Path, parent: Path | None = None) -> None:
+    """Makes the run's `own_copy`, if it needs one. A fork takes its parent's."""
+    if (copy := own_copy(config, run)) is None or copy.exists():
+        return
+    source = download(config, parent or run)
+    copy.parent.mkdir(exist_ok=True)
+    draft = copy.with_name(f".{uuid.uuid4().hex}")
+    link_or_copy(source, draft)
+    draft.replace(copy)

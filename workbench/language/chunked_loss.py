@@ -29,7 +29,7 @@ def chunk_size(width: int) -> int:
 
 
 def _chunk_sum(loss: Loss, targets: Array, counts: Array, logits: Array) -> Array:
-    return jnp.sum(loss(logits, targets), where=counts)
+    return jnp.sum(loss(logits, targets), where=counts, dtype=jnp.float32)
 
 
 def _logits(x: Array, heads: Array) -> Array:

@@ -5,6 +5,7 @@ import functools
 import operator
 import shutil
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from orbax.checkpoint import v1 as ocp
 
 from workbench.checkpoints.trees import nest
+from workbench.config.model import ModelConfig
 from workbench.data.text import tokenizer_files
 from workbench.disk import copy_matching, write_json
 from workbench.errors import WorkbenchError
@@ -39,14 +41,11 @@ def _read_parameter(checkpoint: Path, shapes: Any, name: str) -> np.ndarray:
     return _leaf(loaded["params"], name)
 
 
-def _write_weights(
-    run: RunFiles, snapshot: Snapshot, folder: Path, family: str | None, checkpoint: Path | None
-) -> None:
+def _weight_reader(run: RunFiles, snapshot: Snapshot, checkpoint: Path | None) -> Callable[[str], np.ndarray]:
+    """Returns a function that reads a weight by its name, with LoRA's update merged into it."""
     model = run.config.model
-    shapes = Blueprint(model).base
     if checkpoint and not model.lora:
-        writing.write_weights(folder, shapes, family, functools.partial(_read_parameter, checkpoint, shapes))
-        return
+        return functools.partial(_read_parameter, checkpoint, Blueprint(model).base)
     state = snapshot.load(LanguageProgram(run.config, snapshot.last_mesh(), run=run))
 
     def read(name: str) -> np.ndarray:
@@ -54,7 +53,33 @@ def _write_weights(
         weight = _leaf(state.weights, name)
         return np.asarray(lora.merged(model, name, weight, state.params["layers"]).copy())
 
+    return read
+
+
+def _write_weights(
+    run: RunFiles, snapshot: Snapshot, folder: Path, model: ModelConfig, family: str | None, checkpoint: Path | None
+) -> None:
+    """Writes the run's weights as those of `model`, which may also have an output bias of zeros."""
+    shapes = Blueprint(model).base
+    read_own = _weight_reader(run, snapshot, checkpoint)
+
+    def read(name: str) -> np.ndarray:
+        is_added = name == "layers/out_bias" and not run.config.model.out_bias
+        return np.zeros(_leaf(shapes, name).shape, np.float32) if is_added else read_own(name)
+
     writing.write_weights(folder, shapes, family, read)
+
+
+def _as_exported(run: RunFiles) -> ModelConfig:
+    """Returns the model to export. It is no Qwen2 if it has its own tokenizer, which would get Qwen's splitting rules.
+
+    A Llama can have the same biases, together with one more.
+    """
+    model = run.config.model
+    has_own_tokenizer = not model.pretrained and ((run.path / "tokenizer").is_dir() or run.record.get("alphabet"))
+    if not has_own_tokenizer or exported_config(model, None)["model_type"] != "qwen2":
+        return model
+    return model.model_copy(update={"out_bias": True})
 
 
 def _write_adapter(run: RunFiles, snapshot: Snapshot, folder: Path, checkpoint: Path | None) -> None:
@@ -68,23 +93,15 @@ def _write_adapter(run: RunFiles, snapshot: Snapshot, folder: Path, checkpoint: 
     writing.write_adapter(folder, model, base, shapes, lambda name: np.asarray(_leaf(params, name)))
 
 
-def _write_own_tokenizer(run: RunFiles, folder: Path, family: str) -> dict[str, int]:
+def _write_own_tokenizer(run: RunFiles, folder: Path) -> dict[str, int]:
     """Writes the tokenizer of a model that was trained from scratch, and returns the ids of its special tokens."""
-    is_bytes = False
     if (run.path / "tokenizer").is_dir():
         shutil.copytree(run.path / "tokenizer", folder, dirs_exist_ok=True)
     elif run.recorded("text"):
-        is_bytes = not run.recorded("alphabet")
         tokenizer_files.write_simple_tokenizer(folder, run.recorded("alphabet"))
     else:
         warnings.warn("The run reads token files and has no tokenizer, so the export has none.", stacklevel=8)
         return {}
-    if family == "qwen2" and not is_bytes:
-        warnings.warn(
-            "With model.qkv_bias the export is a Qwen2, for which AutoTokenizer applies Qwen's own splitting rules. "
-            "Load its tokenizer with PreTrainedTokenizerFast.from_pretrained.",
-            stacklevel=8,
-        )
     return tokenizer_files.finish_tokenizer(folder)
 
 
@@ -92,18 +109,19 @@ def _description(run: RunFiles) -> Path | None:
     return run.path / "pretrained" if run.config.model.pretrained else None
 
 
-def _warn_of_another_architecture(run: RunFiles) -> None:
+def _check_same_architecture(run: RunFiles) -> None:
     """An adapter is loaded on to its base model's config.json, which lacks what a fork has changed since."""
     base = frozen_weights.own_folder(run) or run.path / "pretrained"
-    with contextlib.suppress(WorkbenchError):  # transformers has no class for the model
+    try:
         as_base = run.config.override(read_config(base)).model
         ours, theirs = (exported_config(model, None) for model in (run.config.model, as_base))
-        if changed := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
-            warnings.warn(
-                f"The run differs from its base model in {', '.join(changed)}, which an adapter cannot record. Load "
-                "the base model with the run's values, or export without `adapter`.",
-                stacklevel=8,
-            )
+    except WorkbenchError:  # transformers has no class for the model
+        return
+    if changed := sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)):
+        raise WorkbenchError(
+            f"The run differs from its base model in {', '.join(changed)}, which an adapter cannot record. "
+            "Export it without `adapter`, with the updates merged."
+        )
 
 
 def export(run: RunFiles, snapshot: Snapshot, folder: Path, adapter: bool) -> None:
@@ -118,15 +136,16 @@ def export(run: RunFiles, snapshot: Snapshot, folder: Path, adapter: bool) -> No
             stacklevel=6,
         )
     description = _description(run)
-    theirs = exported_config(model, description)
+    exported = model if adapter else _as_exported(run)
+    theirs = exported_config(exported, description)
     if adapter:
-        _warn_of_another_architecture(run)
+        _check_same_architecture(run)
         snapshot.read(functools.partial(_write_adapter, run, snapshot, folder))
     else:
-        snapshot.read(functools.partial(_write_weights, run, snapshot, folder, theirs["model_type"]))
+        snapshot.read(functools.partial(_write_weights, run, snapshot, folder, exported, theirs["model_type"]))
     if description:
         copy_matching(description, folder, tokenizer_files.FILES if adapter else DESCRIPTION)
-    special = {} if description else _write_own_tokenizer(run, folder, theirs["model_type"])
+    special = {} if description else _write_own_tokenizer(run, folder)
     if not adapter:
         write_json(folder / "config.json", theirs | special)
 
@@ -137,5 +156,5 @@ def write_base(run: RunFiles, snapshot: Snapshot, folder: Path) -> None:
     with contextlib.suppress(WorkbenchError):
         theirs = exported_config(run.config.model, _description(run))
     folder.mkdir()
-    snapshot.read(functools.partial(_write_weights, run, snapshot, folder, theirs.get("model_type")))
+    snapshot.read(functools.partial(_write_weights, run, snapshot, folder, run.config.model, theirs.get("model_type")))
     write_json(folder / "config.json", theirs)

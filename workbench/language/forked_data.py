@@ -7,13 +7,15 @@ from workbench.config.data import DataConfig
 from workbench.config.sections import Config
 from workbench.data.mixture import rows_taken
 from workbench.training.kind import RunFiles
+from workbench.urls import hide_secrets, without_secrets
 
 _REACHED = "rows_reached"  # in a fork's record: how far its ancestors had got in each source, by the source's marks
 
 
 def _marks(data: DataConfig, record: dict[str, Any]) -> list[tuple[str, str]]:
     """Returns two marks for each source, by either of which a fork knows it again: its files and its tokens."""
-    files = [json.dumps([source.path, source.url, source.field]) for source in data.sources().values()]
+    url = data.url and without_secrets(data.url)
+    files = [json.dumps([source.path, url, source.field]) for source in data.sources().values()]
     return list(zip(files, record["fingerprint"].split(" ")))
 
 
@@ -32,7 +34,7 @@ def continue_data(
     old, new = parent.config.data, child.data
     old_marks, new_marks = _marks(old, parent.record), _marks(new, record)
     done = (step + skipped) * parent.config.train.batch_size
-    reached = dict(parent.record.get(_REACHED, {}))
+    reached = {hide_secrets(mark): row for mark, row in parent.record.get(_REACHED, {}).items()}
     for marks, row in zip(old_marks, _rows_by_source(old, done)):
         reached |= dict.fromkeys(marks, row)
     record = record | {_REACHED: reached}

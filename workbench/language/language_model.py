@@ -172,11 +172,13 @@ class LanguageModel:
             summed = jax.lax.with_sharding_constraint(optax.tree.add(summed, own.grads), self.param_shardings)
             return (total + own.loss, summed, own.buffers), own.intermediates
 
-        start = (jnp.float32(0), optax.tree.zeros_like(state.params), state.buffers)
+        zeros = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.promote_types(x.dtype, jnp.float32)), state.params)
+        start = (jnp.float32(0), zeros, state.buffers)
         (total, summed, buffers), sown = jax.lax.scan(accumulate, start, (rows, jnp.arange(len(counts))))
         count = jnp.maximum(counts.sum(), 1)
         intermediates = over_microbatches(sown, counts / count)
-        return Gradients(total / count, jax.tree.map(lambda grad: grad / count, summed), buffers, intermediates)
+        grads = jax.tree.map(lambda grad, param: (grad / count).astype(param.dtype), summed, state.params)
+        return Gradients(total / count, grads, buffers, intermediates)
 
     def step(self, state: TrainState, rows: Rows) -> tuple[TrainState, dict[str, Array]]:
         loss, grads, buffers, intermediates = self.gradients(state, rows)

@@ -47,5 +47,5 @@ def whole_logits(output: Output) -> Array:
 def summed_loss(loss: chunked_loss.Loss, output: Output, batch: Batch, chunk: int | None) -> Array:
     """Returns the sum of `loss(logits, targets)` over the scored tokens, in chunks if the model has a head."""
     if chunk is None or output.head is None:
-        return jnp.sum(loss(whole_logits(output), batch.targets), where=batch.scored)
+        return jnp.sum(loss(whole_logits(output), batch.targets), where=batch.scored, dtype=jnp.float32)
     return chunked_loss.summed_loss(loss, *_folded_with_head(output), fold(batch.targets), fold(batch.scored), chunk)

@@ -71,6 +71,7 @@ def _batches(sources: Sources, config: Config) -> Batches | Mixture:
 
 
 def _copy_inputs(folder: Path, config: Config, parent: RunFiles | None) -> None:
+    corpus.keep_download(config.data, folder, parent.path if parent else None)
     if not (config.data.path or config.data.url or config.data.mixture):  # Python's source changes with every upgrade
         if parent and (parent.path / "corpus.txt").exists():
             shutil.copyfile(parent.path / "corpus.txt", folder / "corpus.txt")

@@ -27,13 +27,15 @@ def with_sizes(config: Config) -> Config:
     return config.override(read_config(folder))
 
 
-def _inspected(config: Config, name: str) -> Config:
+def _inspected(config: Config, name: str, is_new: bool = False) -> Config:
     from workbench.model.blueprint import Blueprint  # these import JAX, which steering a run does without
-    from workbench.model.huggingface.files import WeightFiles
+    from workbench.model.huggingface.files import WeightFiles, check_unambiguous
 
     folder = finding.find(name, config.model.revision, DESCRIPTION)
     config = config.override(read_config(folder))
     files = WeightFiles(name, folder.name)
+    if is_new:
+        check_unambiguous(folder)
     if config.model.tie_embeddings and files.head_differs():  # transformers then keeps both
         config = config.override({"model.tie_embeddings": False})
     files.matched_to(Blueprint(config.model).base)
@@ -55,7 +57,7 @@ def pin(config: Config, run: RunFiles | None = None) -> Config:
         name = str(expand_home(name).resolve())
         config = config.override({"model.pretrained": name})
     if run is None or run.config.model.pretrained != name:
-        return _inspected(config, name)
+        return _inspected(config, name, is_new=run is None)
     known = run.config.model
     looks_again = known.revision and finding.is_local(name) and not config.model.revision
     if looks_again or config.model.revision not in (None, known.revision):

@@ -68,7 +68,7 @@ class DataSource:
     @functools.cached_property
     def training_files(self) -> list[Source]:
         data = self.data
-        paths = data.path or [corpus.download(data) if data.url else self._folder / "corpus.txt"]
+        paths = data.path or [corpus.download(data, self._folder) if data.url else self._folder / "corpus.txt"]
         held_out = [file for source in (self, *self.neighbours) for file in source.held_out_files]
         found = self._find(f"{self.key}.path", paths, data, _is_ours, held_out)
         if self._record.get(BY_CONTENT):

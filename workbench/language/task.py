@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from workbench import urls
 from workbench.config.model import ModelConfig
 from workbench.config.sections import Config
-from workbench.data import files
+from workbench.data import corpus, files
 from workbench.data.batches import Batches
 from workbench.data.mixture import Mixture
 from workbench.errors import WorkbenchError
@@ -36,12 +36,11 @@ def _only_paths_differ(first: Config, second: Config) -> bool:
     return before == after
 
 
-def _warn_of_an_untrained_router(model: ModelConfig) -> None:
+def _check_router_trains(model: ModelConfig) -> None:
     if model.experts and model.top_k == 1 and model.normalize_top_k and not (model.factory or model.pretrained):
-        warnings.warn(
-            "With model.top_k=1, the chosen expert's weight is normalised to 1, so only the balance loss trains the "
-            "router. Set model.normalize_top_k=false.",
-            stacklevel=2,
+        raise WorkbenchError(
+            "With model.top_k=1, the chosen expert's weight would be normalised to 1, so only the balance loss would "
+            "train the router. Set model.normalize_top_k=false."
         )
 
 
@@ -58,15 +57,34 @@ class LanguageTask(TaskKind):
 
     def resolve(self, config: Config, run: RunFiles | None = None) -> Config:
         config = pretrained.pin(config, run)
-        if run is None or config.model.vocab_size:
+        if run is None:
             return config
-        return config.override({"model.vocab_size": run.config.model.vocab_size})
+        if config.data.sha256 == run.config.data.sha256 and not urls.lacks_secret(config.data.url or ""):
+            corpus.keep_download(config.data, run.path)  # a fetched run lacks it
+        vocabulary = config.model.vocab_size or run.config.model.vocab_size
+        return self.without_secrets(config).override({"model.vocab_size": vocabulary})
+
+    def without_secrets(self, config: Config) -> Config:
+        return config.override({"data.url": config.data.url and urls.without_secrets(config.data.url)})
+
+    def check_change(self, before: Config, after: Config) -> None:
+        old, new = before.train.microbatches, after.train.microbatches
+        if old == new or not after.model.factory:
+            return
+        from workbench.model.blueprint import Blueprint
+
+        if Blueprint(after.model).has_streams_or_buffers:
+            raise WorkbenchError(
+                f"The run has trained with train.microbatches={old}. Its model has random streams or state, such as "
+                f"dropout, so its losses would be different with {new}. Keep {old}, or fork the run to change it."
+            )
 
     def with_sizes(self, config: Config) -> Config:
         return pretrained.with_sizes(config)
 
     def pin_inputs(self, folder: Path, config: Config, parent: RunFiles | None) -> tuple[Config, dict[str, Any]]:
-        _warn_of_an_untrained_router(config.model)
+        if parent is None:
+            _check_router_trains(config.model)
         record = {}
         if config.model.lora or parent and parent.config.model.lora:
             from workbench.language import frozen_weights
@@ -93,6 +111,9 @@ class LanguageTask(TaskKind):
     def has_same_data(self, run: RunFiles, config: Config, changes: Mapping[str, tuple[Any, Any]]) -> bool:
         has_a_path = bool(config.data.path) or "data.path" not in changes
         return has_a_path and pinned_data.is_same_corpus(run, config)
+
+    def decides_data(self, key: str) -> bool:
+        return key.startswith("data.") or key in ("model.pretrained", "model.revision", "model.context")
 
     def missing_inputs(self, config: Config) -> Iterator[tuple[str, str]]:
         yield from super().missing_inputs(config)

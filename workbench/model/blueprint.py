@@ -133,9 +133,14 @@ class Blueprint:
         return model
 
     @property
+    def has_streams_or_buffers(self) -> bool:
+        """Whether each call draws random numbers or may change variables, as dropout and batch norm do."""
+        return bool(jax.tree.leaves(self._states[1:]))
+
+    @property
     def depends_on_microbatches(self) -> bool:
         """Whether the result may depend on how many calls a batch takes, through random streams or state."""
-        return not self.has_features or bool(jax.tree.leaves(self._states[1:]))
+        return not self.has_features or self.has_streams_or_buffers
 
     def apply(self, params: Any, buffers: Any, batch: Batch, key: jax.Array | None = None) -> Output:
         """Calls the model. `params` has the frozen weights too. `key` is as for `assemble`."""

@@ -73,7 +73,9 @@ def _linear(config: ModelConfig, h: Array, w: Weights, name: str) -> Array:
         narrow = config.lora.scale * project(h, w[f"{name}_a"], AXES[f"{name}_a"])
         product += project(narrow, w[f"{name}_b"], AXES[f"{name}_b"])
     bias = w.get(f"{name}_bias")
-    return product if bias is None else product + bias.reshape(-1).astype(product.dtype)
+    if bias is None:
+        return product
+    return (product + bias.reshape(-1)).astype(product.dtype)  # in float32, as the sum of its gradient then is
 
 
 def _added(x: Array, more: Array) -> Array:

@@ -8,6 +8,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from workbench.model.folding import TOKENS
@@ -37,7 +38,30 @@ def embed(table: Array, tokens: Array, dtype: str) -> Array:
             look_up = functools.partial(_look_up_in_place, dtype=dtype, vocab_axes=vocab_axes, width_axes=width_axes)
             specs = P(vocab_axes or None, width_axes), P(batch_axes)
             return jax.shard_map(look_up, mesh=mesh, in_specs=specs, out_specs=P(batch_axes))(table, tokens)
-    return constrain(constrain(table.astype(dtype), "vocab", None)[tokens], TOKENS, None)
+    return _look_up_gathered(table, tokens, dtype)
+
+
+def _look_up_gathered(table: Array, tokens: Array, dtype: str) -> Array:
+    """Gathers the table in `dtype`, and adds up its gradient in float32.
+
+    JAX's own rule would add in `dtype`. In bfloat16, a token's gradient then stops growing at 256 terms, and a GPU
+    takes far longer over a frequent token.
+    """
+    mesh = active_mesh()
+    whole = mesh and NamedSharding(mesh, active_spec(table.shape, "vocab", None))
+
+    def look_up(table: Array, tokens: Array) -> Array:
+        return constrain(constrain(table.astype(dtype), "vocab", None)[tokens], TOKENS, None)
+
+    def add_up(tokens: Array, rows_grad: Array) -> tuple[Array, None]:
+        total = jnp.zeros(table.shape, jnp.float32).at[tokens].add(rows_grad.astype(jnp.float32))
+        if whole:
+            total = lax.with_sharding_constraint(total, whole)
+        return total.astype(table.dtype), None
+
+    with_wide_gradient = jax.custom_vjp(look_up)
+    with_wide_gradient.defvjp(lambda table, tokens: (look_up(table, tokens), tokens), add_up)
+    return with_wide_gradient(table, tokens)
 
 
 def _look_up_in_place(block: Array, tokens: Array, dtype: str, vocab_axes: Axes, width_axes: Axes) -> Array:

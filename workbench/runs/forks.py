@@ -20,8 +20,10 @@ from workbench.config.settings import ShapesState
 from workbench.errors import WorkbenchError
 from workbench.optim.schedule import learning_rate
 from workbench.runs import inputs
+from workbench.runs.directory.code import without_imported
 from workbench.runs.directory.recovery import read_snapshot
 from workbench.runs.directory.run_directory import RunDirectory, Status
+from workbench.runs.directory.storable import check_storable
 from workbench.runs.local_mesh import local_mesh
 from workbench.runs.placement import resolve_placement, whole_number
 from workbench.runs.snapshots import StoredSnapshot
@@ -99,6 +101,7 @@ def fork(
     config = run.config.override({"checkpoint.remote": None}).override(overrides)  # a mirror holds one run
     if cooldown and config.train.steps != run.config.train.steps:
         raise WorkbenchError("cooldown sets train.steps itself. Give one or the other.")
+    check_storable(config)
     config = inputs.pin_paths(config)
     _check_state_fits(run, config)
 
@@ -115,7 +118,8 @@ def fork(
             own_state = run.kind.forked_state(run, StoredSnapshot(run, done), child, done)
         if chosen is not None:
             if own_state is None:
-                run.store.copy_to(child.store, chosen)
+                manifest = without_imported(run.store.read_manifest(chosen), run.config.hooks().values())
+                run.store.copy_to(child.store, chosen, manifest)
             else:
                 _save(child, chosen, own_state, run.store.read_manifest(chosen)["metrics"])
             child.metrics.rewrite([row for row in run.metrics.read() if row["step"] <= chosen])

@@ -6,13 +6,13 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from workbench.compat.old_configs import as_created, with_sections_reset
+from workbench.compat.old_configs import EXACT_OPTIONS, as_created, with_sections_reset, with_stored_options
 from workbench.config import hooks
 from workbench.config.sections import HOOK_KEYS, Config
 from workbench.errors import WorkbenchError
 from workbench.runs import retention
 from workbench.runs.control import steering
-from workbench.runs.directory import stored_config
+from workbench.runs.directory import storable, stored_config
 from workbench.runs.directory.run_directory import FORMAT, RunDirectory, local_path
 from workbench.runs.mirror import mirroring
 from workbench.training.kind import DATA_KEYS, Changes, kind_of
@@ -31,9 +31,10 @@ def write_inputs(
 
     A fork names its `parent`, the `step` at which it left, and how many batches it has `skipped`.
     """
+    storable.check_storable(given)
     kind = kind_of(given)
     config = pin_paths(given) if parent else kind.resolve(pin_paths(given))
-    record: dict[str, Any] = {"format": FORMAT, "id": uuid.uuid4().hex}
+    record: dict[str, Any] = {"format": FORMAT, "id": uuid.uuid4().hex, EXACT_OPTIONS: True}
     record["code"] = hooks.checksums(hooks.present_sources(config.hooks().values()))
     if parent:
         record["parent"] = {"id": parent.record["id"], "directory": str(parent.path), "step": step}
@@ -41,7 +42,8 @@ def write_inputs(
     config, inputs = kind.pin_inputs(folder, config, parent)
     if parent:
         config, inputs = kind.continue_data(parent, config, inputs, step, skipped)
-    stored_config.write_config(folder, config, record | inputs)
+    storable.check_storable(config)  # its paths have become longer
+    stored_config.write_config(folder, kind.without_secrets(config), record | inputs)
 
 
 def build_directory(directory: str | os.PathLike[str], fill: Any) -> Path:
@@ -76,7 +78,7 @@ def create_or_adopt(directory: str | os.PathLike[str], config: Config) -> Path:
 
 def changes_of_substance(run: RunDirectory, config: Config) -> Changes:
     """Returns how `config` differs from the run's experiment, apart from inputs that have only moved."""
-    changes = stored_config.differences(run.config, config)
+    changes = stored_config.differences(*map(run.kind.without_secrets, (run.config, config)))
     changes = stored_config.without_moved_code(run.path, run.record, changes)
     return run.kind.without_moved_inputs(run, config, changes)
 
@@ -109,6 +111,7 @@ def _as_the_runs_experiment(run: RunDirectory, given: Config) -> Config:
     for reading in filter(None, (given, with_sections_reset(given, run.record))):
         try:
             config = as_created(kind_of(reading).resolve(pin_paths(reading), run), run.record)
+            config = with_stored_options(config, run.config, run.record)
             _check_same_experiment(run, config)
             return config
         except WorkbenchError as refusal:
@@ -119,6 +122,8 @@ def _as_the_runs_experiment(run: RunDirectory, given: Config) -> Config:
 def adopt_config(run: RunDirectory, given: Config) -> None:
     """Checks that `given` is the run's experiment, and stores its placement, checkpoint and elastic keys."""
     config = retention.merge(run.config, _as_the_runs_experiment(run, given))
+    if run.store.steps():
+        run.kind.check_change(run.config, config)
     if config.checkpoint.remote != run.config.checkpoint.remote:
         mirroring.check_remote(config, run.record["id"])
     is_usable = _has_usable_config(run)

@@ -75,6 +75,13 @@ class TaskKind:
         """Fills in what a new run's config leaves to its inputs. Given its `run` again, it means what it meant."""
         return config
 
+    def without_secrets(self, config: Config) -> Config:
+        """Returns a config without the secrets that only `pin_inputs` needs. A run stores no others."""
+        return config
+
+    def check_change(self, before: Config, after: Config) -> None:
+        """Raises if the operational keys of `after` would change the losses of a run that has trained with `before`."""
+
     def with_sizes(self, config: Config) -> Config:
         """Fills in only as much as tracing a step needs."""
         return config
@@ -97,6 +104,10 @@ class TaskKind:
         if pairs:
             warnings.warn("The task's data has moved. Only a task with a fingerprint can check it.", stacklevel=7)
         return True
+
+    def decides_data(self, key: str) -> bool:
+        """Returns whether a key of the config may change the fingerprint of the data."""
+        return not key.startswith("optimizer.")
 
     def missing_inputs(self, config: Config) -> Iterator[tuple[str, str]]:
         """Yields the key and the path of each input that this machine lacks."""

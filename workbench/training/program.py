@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -166,10 +165,9 @@ class Program:
             if not isinstance(sharding, NamedSharding):
                 raise WorkbenchError(f"Its shardings gave {sharding!r} for {leaf_name(path)!r}. Give a NamedSharding.")
             if sharding.memory_kind not in (None, self.replicated.memory_kind):
-                warnings.warn(
-                    f"The task's shardings ask for {sharding.memory_kind} memory, but a run keeps its whole state in "
-                    "the devices' own memory.",
-                    stacklevel=2,
+                raise WorkbenchError(
+                    f"Its shardings ask for {sharding.memory_kind} memory for {leaf_name(path) or 'the state'}, but a "
+                    "run keeps its whole state in the devices' own memory. Leave out memory_kind."
                 )
             found = array_layout(leaf_name(path) or "state", x, sharding.spec, (), self.mesh)
             layouts.append(dataclasses.replace(found, logical=None))

@@ -92,5 +92,5 @@ def find_items(folder: Path) -> dict[str, Path]:
     if not items:
         raise WorkbenchError(f"{folder} is not an Orbax checkpoint: it holds no tree, item or step.")
     if not _is_committed(step):
-        warnings.warn(f"{step} was never committed, so parts of it may be missing.", stacklevel=2)
+        raise WorkbenchError(f"{step} was never committed, so parts of it may be missing. Give another step.")
     return items

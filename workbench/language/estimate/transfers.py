@@ -26,7 +26,10 @@ def _collective(step: Footprint, kind: str, axes: Axes, each: float, calls: floa
     return Transfer(axes, received, calls * (2 if kind == "all-reduce" else 1), is_ring)
 
 
-def _gathered_and_reduced(step: Footprint, name: str, each: float, gathers: float, sums: float) -> Iterator[Transfer]:
+def _gathered_and_reduced(
+    step: Footprint, name: str, each: float, gathers: float, sums: float, itemsize: int | None = None
+) -> Iterator[Transfer]:
+    """The gradient's elements have `itemsize` bytes, if that is not the size of the gathered ones."""
     p = step.share
     axes, _ = p.gathered[name]
     is_layer = name.startswith("layers/")
@@ -36,6 +39,7 @@ def _gathered_and_reduced(step: Footprint, name: str, each: float, gathers: floa
     yield _collective(step, "all-gather", axes, each, gathers)
     if name in p.frozen:
         return
+    each *= (itemsize or p.itemsize) / p.itemsize
     # XLA on CPU writes a reduce-scatter as an all-reduce and a slice.
     yield _collective(step, "all-reduce" if p.on_cpu else "reduce-scatter", axes, each, sums)
     yield _collective(step, "all-reduce", others, each / p.ways(axes), sums)
@@ -73,7 +77,9 @@ def weight_transfers(step: Footprint) -> Iterator[Transfer]:
                 yield _collective(step, "all-reduce", others, p.params[name].bytes_per_device, step.head_passes)
             if not m.tie_embeddings:
                 continue
-        yield from _gathered_and_reduced(step, name, elements * p.itemsize, step.head_passes, step.head_passes)
+        itemsize = 4 if name == "embedding" and not step.looks_up_in_place else None
+        passes = step.head_passes
+        yield from _gathered_and_reduced(step, name, elements * p.itemsize, passes, passes, itemsize)
 
 
 def _between_stages(step: Footprint) -> Iterator[Transfer]:

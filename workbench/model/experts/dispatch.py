@@ -140,9 +140,11 @@ def _gradients(dispatch: Dispatch, inputs: tuple, output_grad: Array) -> tuple:
         own = outer(rows, gate_grad, sizes), outer(rows, up_grad, sizes), outer(hidden, rows_grad, sizes)
         return turn.bring_home(x_grad).sum(1), turn.bring_home(weight_grad)[..., 0], own
 
-    zeros = jax.tree.map(jnp.zeros_like, (x, gates, (gate, up, down)))
+    # A token is served in a few rounds, but an expert that most tokens choose takes many, so its sum is in float32.
+    sums = tuple(jnp.zeros_like(weight, jnp.promote_types(weight.dtype, jnp.float32)) for weight in (gate, up, down))
+    zeros = jnp.zeros_like(x), jnp.zeros_like(gates), sums
     x_grad, gates_grad, weights_grad = _Queues(dispatch, choices).in_rounds(serve, zeros)
-    return x_grad, gates_grad, None, weights_grad
+    return x_grad, gates_grad, None, tuple(grad.astype(gate.dtype) for grad in weights_grad)
 
 
 consult.defvjp(lambda dispatch, *inputs: (consult(dispatch, *inputs), inputs), _gradients)

@@ -55,7 +55,7 @@ def route(config: ModelConfig, h: Array, router: Any) -> tuple[Array, Array, Arr
     by_token = active_spec(chances.shape, TOKENS, None)
     best = per_device(lambda own: lax.top_k(own, config.top_k)[1], by_token, by_token)  # XLA would gather all tokens
     choices = best(lax.stop_gradient(chances))
-    gates = (jax.nn.one_hot(choices, chances.shape[1]) * chances[:, None]).sum(-1)
+    gates = (jax.nn.one_hot(choices, chances.shape[1], dtype=chances.dtype) * chances[:, None]).sum(-1)
     return chances, choices, gates / gates.sum(-1, keepdims=True) if config.normalize_top_k else gates
 
 
@@ -103,14 +103,14 @@ def mix(config: ModelConfig, h: Array, w: dict[str, Any], counted: tuple[Array, 
     chances, choices, gates = route(config, h, w["router"])
     is_layer = w["is_layer"].any()  # a pipeline may have slots without one
     weight = (scored & is_layer).astype(jnp.float32)
-    picks = jax.nn.one_hot(unfold(choices, length, None), config.experts)
+    picks = jax.nn.one_hot(unfold(choices, length, None), config.experts, dtype=jnp.float32)
     has_room = _has_room(config, picks) if config.capacity else jnp.ones(picks.shape[:3], bool)
     is_sent = fold(has_room & is_there[:, None, None] & is_layer, None)
     answers = blend(config, h, jnp.where(is_sent, choices, config.experts), gates, w)
 
     chosen = (picks.sum(2) * weight[..., None]).sum(1)
     shares = chosen / jnp.maximum(chosen.sum(-1, keepdims=True), 1)
-    likelihood = (unfold(chances, length, None) * weight[..., None]).sum(1)
+    likelihood = (unfold(chances, length, None) * weight[..., None]).sum(1, jnp.float32)
     own = Usage(
         choices=chosen[:, None] * w["is_layer"][:, None],
         imbalance=config.experts * (shares * likelihood).sum(-1),

@@ -2,7 +2,6 @@
 
 import glob
 import math
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +42,6 @@ def _locate(name: str, revision: str) -> tuple[list[Path], dict[str, str]]:
     cached = [entry for entry in entries if (config.parent / entry).exists()]
     folder = find(name, revision, entries, enough=cached)
     present = [entry for entry in entries if (folder / entry).exists()]
-    if len(present) > 1 and set(_weight_map(folder / INDEX).values()) != {SINGLE}:
-        warnings.warn(
-            f"{folder} has both {INDEX} and {SINGLE}. The index decides here, but transformers would take {SINGLE}. "
-            "Delete the one that is stale.",
-            stacklevel=2,
-        )
     if present and not present[0].endswith(".json"):
         return [folder / present[0]], {}
     if present:
@@ -63,6 +56,18 @@ def _locate(name: str, revision: str) -> tuple[list[Path], dict[str, str]]:
             "load the model with transformers, and save_pretrained writes safetensors."
         )
     return loose, {}
+
+
+def check_unambiguous(folder: Path) -> None:
+    """Raises if a folder has two sets of weights. transformers would take the single file, which is often stale."""
+    if (
+        (folder / INDEX).exists()
+        and (folder / SINGLE).exists()
+        and set(_weight_map(folder / INDEX).values()) != {SINGLE}
+    ):
+        raise WorkbenchError(
+            f"{folder} has two sets of weights: {SINGLE}, and those that {INDEX} lists. Delete the one that is stale."
+        )
 
 
 def _locate_as_released(name: str) -> tuple[list[Path], dict[str, str]]:

@@ -1,11 +1,12 @@
 """The user's Python files: which of them a run has trained with, and knowing one again at another path."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from workbench.config import hooks
 from workbench.runs.directory.logs import Log
+from workbench.urls import holds_secret
 
 Events = Iterable[dict[str, Any]]
 
@@ -34,22 +35,57 @@ def edited_since(events: Events) -> list[str]:
     return [path for path in present if present[path] != last[path]]
 
 
-def that_trained(kept: dict[str, bytes], references: Iterable[str], events: Events, step: int) -> dict[str, bytes]:
-    """Returns the files that trained the checkpoint of `step`, by their present paths.
+def _is_named(path: str, references: Iterable[str], others: Collection[str]) -> bool:
+    """Returns whether a reference names the file that was at `path`. It may have moved since."""
+    for reference in references:
+        source = reference.rpartition(":")[0]
+        stem = source.replace(".", "/")
+        endings = (f"/{Path(source).name}",) if source.endswith(".py") else (f"/{stem}.py", f"/{stem}/__init__.py")
+        namesakes = [other for other in others if other.endswith(endings)]
+        if path == source or source not in others and path == min(namesakes, key=len, default=None):
+            return True
+    return False
 
-    Args:
-      kept: Those in its manifest. An earlier release kept none, so a file is taken from the disk if it is unchanged.
+
+def manifest_entries(sources: Mapping[str, bytes], references: Collection[str]) -> dict[str, dict[str, str]]:
+    """Returns what a checkpoint records of the files that trained it.
+
+    `code` has the text of those that the config names. `uncopied_code` has only the checksums of those that they
+    import, which may hold keys, and of any file in which a URL has a secret.
     """
-    trained = dict(kept)
-    by_name = {Path(path).name: source for path, source in kept.items()}
+    texts = {path: source.decode(errors="surrogateescape") for path, source in sources.items()}
+    copied = {
+        path: text for path, text in texts.items() if _is_named(path, references, texts) and not holds_secret(text)
+    }
+    others = {path: source for path, source in sources.items() if path not in copied}
+    return {"code": copied, "uncopied_code": hooks.checksums(others)}
+
+
+def _copied_sources(manifest: Mapping[str, Any]) -> dict[str, bytes]:
+    return {path: text.encode(errors="surrogateescape") for path, text in manifest.get("code", {}).items()}
+
+
+def without_imported(manifest: dict[str, Any], references: Collection[str]) -> dict[str, Any]:
+    """Returns a checkpoint's manifest without the imported files that release 3135cd3 copied into it."""
+    if "uncopied_code" in manifest:
+        return manifest
+    entries = manifest_entries(_copied_sources(manifest), references)
+    return manifest | entries if entries["uncopied_code"] else manifest
+
+
+def that_trained(manifest: Mapping[str, Any], references: Iterable[str], events: Events) -> dict[str, bytes]:
+    """Returns the copied files that trained a checkpoint, by their present paths.
+
+    The manifests of release e4e68e8 have none, so a file is taken from the disk if it is unchanged.
+    """
+    trained = _copied_sources(manifest)
+    by_name = {Path(path).name: source for path, source in trained.items()}
+    then = latest_checksums(event for event in events if event["step"] < max(manifest["step"], 1))
     for file in named_files(references):
-        if str(file) in kept:
-            continue
-        if file.name in by_name:  # it has moved
-            trained[str(file)] = by_name[file.name]
-        elif file.is_file():
+        if file.name in by_name:  # it may have moved
+            trained.setdefault(str(file), by_name[file.name])
+        elif file.is_file() and not holds_secret(file.read_text(errors="replace")):
             present = {str(file): file.read_bytes()}
-            then = latest_checksums(event for event in events if event["step"] < max(step, 1))
             if str(file) not in then or hooks.checksums(present)[str(file)] in then.values():
                 trained |= present
     return trained

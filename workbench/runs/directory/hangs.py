@@ -1,6 +1,5 @@
 """What a run directory records of steps that hung. Nothing here needs JAX."""
 
-import contextlib
 import dataclasses
 import itertools
 import re
@@ -18,10 +17,7 @@ Events = Sequence[dict[str, Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Hang:
-    """A step that hung. It is the run's `attempt`-th in a row, with no checkpoint between them.
-
-    One that is known only from a dump has not been counted, and its `attempt` is 0.
-    """
+    """A step that hung. It is the run's `attempt`-th in a row, with no checkpoint between them."""
 
     step: int
     message: str
@@ -31,11 +27,6 @@ class Hang:
 def dump_file(run: Path, rank: int) -> Path:
     """Returns where a worker's stacks are written if it hangs so that no Python thread can run."""
     return run / "logs" / f"stuck-{rank}.txt"
-
-
-def forget_dumps(run: Path) -> None:
-    for dump in (run / "logs").glob("stuck-*.txt"):
-        dump.unlink(missing_ok=True)
 
 
 def next_attempt(events: Events, max_retries: int) -> int:
@@ -48,26 +39,18 @@ def next_attempt(events: Events, max_retries: int) -> int:
     return 1
 
 
-def _from_dump(dump: Path, step: int, references: Iterable[str]) -> Hang | None:
-    frames = []
-    with contextlib.suppress(OSError):
-        frames = list(_FRAME.finditer(dump.read_text(errors="replace")))
+def describe_dump(dump: Path, references: Iterable[str]) -> str:
+    """Returns where the stacks in a dump show a worker. `references` name the user's functions."""
+    frames = list(_FRAME.finditer(dump.read_text(errors="replace")))
     if not frames:
-        return None
+        return "stuck"
     names = {file.name for file in map(hooks.source_file, references) if file}
     frame = next((frame for frame in frames if Path(frame["file"]).name in names), frames[-1])
-    worker = dump.stem.removeprefix("stuck-")
-    message = (
-        f"Step {step} hung. Worker {worker} was stuck at {frame['file']}:{frame['line']}, in {frame['function']}, "
-        f"in a call that let no other thread run. logs/{dump.name} has its stacks."
-    )
-    return Hang(step, message, attempt=0)
+    return f"stuck at {frame['file']}:{frame['line']}, in {frame['function']},"
 
 
-def find(run: Path, events: Events, steps_done: int, references: Iterable[str]) -> Hang | None:
-    """Returns the first hang since the run last started. `references` name the user's functions."""
+def find(events: Events) -> Hang | None:
+    """Returns the first hang since the run last started."""
     since_start = itertools.takewhile(lambda event: event["event"] != "starting", reversed(events))
-    if hung := [event for event in since_start if event["event"] == "hung"]:
-        return Hang(hung[-1]["step"], hung[-1]["message"], hung[-1]["attempt"])
-    dumped = (_from_dump(dump, steps_done + 1, references) for dump in sorted((run / "logs").glob("stuck-*.txt")))
-    return next(filter(None, dumped), None)
+    hung = [event for event in since_start if event["event"] == "hung"]
+    return Hang(hung[-1]["step"], hung[-1]["message"], hung[-1]["attempt"]) if hung else None

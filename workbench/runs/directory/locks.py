@@ -16,7 +16,7 @@ import socket
 import threading
 import time
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO
 
 import psutil
 
@@ -38,14 +38,18 @@ def _try_flock(file: IO[bytes], kind: int) -> bool:
 
 def take_flock(path: Path, patience: float = 0.5) -> IO[bytes] | None:
     """Locks `path` until the returned file closes or its holders die. Returns None if another holds it."""
-    file = path.open("ab")
     deadline = time.monotonic() + patience  # `is_flocked` holds the lock for an instant
-    while not _try_flock(file, fcntl.LOCK_EX):
-        if time.monotonic() > deadline:
-            file.close()
-            return None
-        time.sleep(0.02)
-    return file
+    file = path.open("ab")
+    try:
+        while not _try_flock(file, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                file.close()
+                return None
+            time.sleep(0.02)
+        return file
+    except BaseException:  # a notebook keeps the traceback of a Ctrl-C, and the open file with it
+        file.close()
+        raise
 
 
 def is_flocked(path: Path) -> bool:
@@ -181,49 +185,51 @@ def _create_claim(claim: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _make_claim(lock: Path, patience: float, silence: float) -> int:
-    _claim_file(lock, 0).parent.mkdir(exist_ok=True)
-    number = 0
-    while True:
-        number = max(number, _newest_number(lock))
-        _wait_for_release(_claim_file(lock, number), patience, silence)
-        number += 1
-        with contextlib.suppress(FileExistsError):
-            _create_claim(_claim_file(lock, number))
-            if _newest_number(lock) == number:  # or else the listing was stale, and that number's turn has passed
-                break
-    for older in set(_claim_numbers(lock)) - {number}:
-        _claim_file(lock, older).unlink(missing_ok=True)
-    return number
-
-
 class Lock:
-    """A lock that this process holds until `close`."""
+    """A lock of this process. `close` gives back as much as has been taken, wherever a Ctrl-C has cut that short."""
 
-    def __init__(self, path: Path, number: int, flock: IO[bytes] | None):
+    def __init__(self, path: Path):
         self._path = path
-        self._number = number
-        self._claim = _claim_file(path, number)
-        self._flock = flock
-        self._descriptor = os.open(self._claim, os.O_WRONLY)  # it follows a run that is moved
+        self._number = 0  # of its claim
+        self._flock: IO[bytes] | None = None
+        self._file: IO[bytes] | None = None  # its claim, which this follows when the run is moved
         self._closing = threading.Event()
-        threading.Thread(target=self._beat, name="lock", daemon=True).start()
 
-    @classmethod
-    def take(cls, path: Path, patience: float, silence: float) -> Self:
+    @property
+    def _claim(self) -> Path:
+        return _claim_file(self._path, self._number)
+
+    def take(self, patience: float, silence: float) -> None:
         """Raises `Held` if the lock is not free within `patience`. `silence` is as for `Holder.is_alive`."""
-        if (flock := take_flock(path, patience)) is None:
+        self._flock = take_flock(self._path, patience)
+        if self._flock is None:
             raise Held
-        try:
-            return cls(path, _make_claim(path, patience, silence), flock)
-        except BaseException:
-            flock.close()
-            raise
+        self._make_claim(patience, silence)
+        self._keep_claim()
 
-    @classmethod
-    def inherit(cls, path: Path) -> Self:
+    def inherit(self) -> None:
         """Goes on with a lock that the parent process has handed to this one."""
-        return cls(path, _newest_number(path), None)
+        self._number = _newest_number(self._path)
+        self._keep_claim()
+
+    def _make_claim(self, patience: float, silence: float) -> None:
+        self._claim.parent.mkdir(exist_ok=True)
+        newest = 0
+        while True:
+            newest = max(newest, _newest_number(self._path))
+            _wait_for_release(_claim_file(self._path, newest), patience, silence)
+            self._number = newest = newest + 1
+            with contextlib.suppress(FileExistsError):
+                _create_claim(self._claim)
+                if _newest_number(self._path) == newest:  # or else the listing was stale, and its turn has passed
+                    break
+            self._number = 0
+        for older in set(_claim_numbers(self._path)) - {newest}:
+            _claim_file(self._path, older).unlink(missing_ok=True)
+
+    def _keep_claim(self) -> None:
+        self._file = self._claim.open("r+b", buffering=0)
+        threading.Thread(target=self._beat, name="lock", daemon=True).start()
 
     def _beat(self) -> None:
         while not self._closing.wait(BEAT_SECONDS):
@@ -246,18 +252,18 @@ class Lock:
     def close(self) -> None:
         self._let_go("")
 
+    def _open_own_claim(self) -> IO[bytes] | None:
+        holder = _read_claim(self._claim)
+        is_ours = holder and holder.is_local and holder.pid == os.getpid()
+        return self._claim.open("r+b", buffering=0) if is_ours else None
+
     def _let_go(self, claim: str) -> None:
         if self._closing.is_set():
             return
         self._closing.set()
         with contextlib.suppress(OSError):
-            os.pwrite(self._descriptor, claim.ljust(os.fstat(self._descriptor).st_size).encode(), 0)
-        os.close(self._descriptor)
+            if file := self._file or self._open_own_claim():
+                with file:
+                    file.write(claim.ljust(os.fstat(file.fileno()).st_size).encode())
         if self._flock:
             self._flock.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        self.close()

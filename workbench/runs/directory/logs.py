@@ -95,19 +95,23 @@ class Log:
     def _size(self) -> int:
         return self.path.stat().st_size if self.path.exists() else 0
 
-    def _block(self, start: int) -> list[bytes]:
-        """Returns the whole lines in a block of the file."""
+    def _block(self, end: int) -> list[bytes]:
+        """Returns the whole lines in a block of the file that ends at `end`. It grows until it has a few."""
+        length = _BLOCK_BYTES
         with self.path.open("rb") as file:
-            lines = os.pread(file.fileno(), _BLOCK_BYTES, max(start, 0)).split(b"\n")
-        return lines[1:-1] if start > 0 else lines[:-1]
+            while length < end:
+                if len(lines := os.pread(file.fileno(), length, end - length).split(b"\n")[1:-1]) > 1:
+                    return lines
+                length *= 2
+            return os.pread(file.fileno(), end, 0).split(b"\n")[:-1]
 
     def recent(self) -> list[dict[str, Any]]:
-        """Returns the last few hundred rows, without reading the rest."""
-        return self._parse_all(self._block(size - _BLOCK_BYTES)) if (size := self._size()) else []
+        """Returns the last few hundred rows, or fewer if they are long, without reading the rest."""
+        return self._parse_all(self._block(size)) if (size := self._size()) else []
 
     def last(self) -> dict[str, Any] | None:
         """Returns the last whole row, without reading the rest."""
-        lines = self._block(size - _BLOCK_BYTES) if (size := self._size()) else []
+        lines = self._block(size) if (size := self._size()) else []
         return next((row for line in reversed(lines) for row in self._parse(line)), None)
 
     def sample(self) -> tuple[list[dict[str, Any]], float]:
@@ -116,7 +120,7 @@ class Log:
         if size <= _SAMPLE_BLOCKS * _BLOCK_BYTES:
             return self.read(), 1.0
         starts = [(size - _BLOCK_BYTES) * block // (_SAMPLE_BLOCKS - 1) for block in range(_SAMPLE_BLOCKS)]
-        lines = [line for start in starts for line in self._block(start)]
+        lines = list(dict.fromkeys(line for start in starts for line in self._block(start + _BLOCK_BYTES)))
         sampled_bytes = sum(len(line) + 1 for line in lines)
         return self._parse_all(lines), size / max(sampled_bytes, 1)
 

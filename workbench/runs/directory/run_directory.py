@@ -6,22 +6,24 @@ import json
 import os
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from workbench.arguments import expand_home
-from workbench.checkpoints.store import CheckpointStore
+from workbench.checkpoints.store import CheckpointStore, Retention
 from workbench.compat.stray_arrays import gather_strays
 from workbench.config.sections import Config
 from workbench.disk import read_json, write_atomically
-from workbench.errors import RunFailed, WorkbenchError
+from workbench.errors import RunFailed, WorkbenchError, quoted
 from workbench.runs.control.commands import Command
 from workbench.runs.directory import hangs, locks, stored_config
 from workbench.runs.directory.logs import Log, last_error
 from workbench.training.kind import TaskKind, kind_of
 from workbench.units import format_count
+from workbench.urls import hide_secrets
 
 FORMAT = 2
 ACTIVE = ("starting", "running")
@@ -107,7 +109,7 @@ def _describe_unseen(holder: locks.Holder | None) -> str:
 def local_path(directory: str | os.PathLike[str]) -> Path:
     """Returns the absolute path of a folder that the user named."""
     if not isinstance(directory, str | os.PathLike) or "\0" in str(directory) or not str(directory):
-        raise WorkbenchError(f"A directory must be a path, not {directory!r:.60}.")
+        raise WorkbenchError(f"A directory must be a path, not {quoted(directory)}.")
     scheme = re.match(r"([A-Za-z][\w+.-]+)(::\w+)*:/", str(directory))  # a Path has made one slash of two
     if scheme and not os.path.isdir(scheme[0]):
         raise WorkbenchError(
@@ -143,6 +145,11 @@ class RunDirectory:
         """What the run trains."""
         return kind_of(self.config)
 
+    @property
+    def retention(self) -> Retention:
+        settings = self.config.checkpoint
+        return Retention(settings.every, settings.keep, settings.keep_every)
+
     def reload_config(self) -> Config:
         """Takes up edits to `config.yaml`, before training. One that changes the experiment is refused."""
         self.check_in_place()
@@ -155,6 +162,10 @@ class RunDirectory:
         if key not in self.record:
             raise WorkbenchError(f"{self.path / 'run.json'} is damaged: it has no {key}. Put back a copy of it.")
         return self.record[key]
+
+    def pinned_event(self) -> dict[str, Any] | None:
+        """Returns the event with the fingerprint that a user's task gave when the run first trained."""
+        return next((event for event in self.events.read() if "fingerprint" in event), None)
 
     def check_in_place(self) -> None:
         """Raises if the run has been moved, deleted or taken over. Nothing may then be written at its path."""
@@ -178,24 +189,31 @@ class RunDirectory:
         return self.folder("members") / f"{rank}.json"
 
     def log_event(self, event: str, step: int, **details: Any) -> None:
+        details = {name: hide_secrets(value) if name == "message" else value for name, value in details.items()}
         self.events.append({"time": time.time(), "event": event, "step": step, **details})
 
-    def lock(self, role: str, patience: float = 0.5) -> locks.Lock:
-        """Takes the "owner" lock, of whoever answers for the run, or the "writer" lock, of its first process."""
-        try:
-            lock = locks.Lock.take(self.path / f"{role}.lock", patience, self.config.elastic.heartbeat_seconds)
-        except OSError as error:
-            raise WorkbenchError(f"Cannot write to {self.path}: {error.strerror}. Fork the run to train it.") from None
-        except locks.Held as held:
-            refusal = f"Another process is already training in {self.path}. Stop it, or fork the run."
-            raise WorkbenchError(f"{refusal} {_describe_unseen(held.holder)}".strip()) from None
-        self._locks = [*self._locks[-2:], lock]
-        return lock
+    @contextlib.contextmanager
+    def lock(self, role: str, patience: float = 0.5) -> Iterator[locks.Lock]:
+        """Holds the "owner" lock, of whoever answers for the run, or the "writer" lock, of its first process."""
+        with contextlib.closing(locks.Lock(self.path / f"{role}.lock")) as lock:
+            try:
+                lock.take(patience, self.config.elastic.heartbeat_seconds)
+            except OSError as error:
+                cause = f"Cannot write to {self.path}: {error.strerror}."
+                raise WorkbenchError(f"{cause} Fork the run to train it.") from None
+            except locks.Held as held:
+                refusal = f"Another process is already training in {self.path}. Stop it, or fork the run."
+                raise WorkbenchError(f"{refusal} {_describe_unseen(held.holder)}".strip()) from None
+            self._locks = [*self._locks[-2:], lock]
+            yield lock
 
-    def inherit_lock(self, role: str) -> locks.Lock:
+    @contextlib.contextmanager
+    def inherit_lock(self, role: str) -> Iterator[None]:
         """Goes on with a lock that the parent process has handed to this one."""
-        self._locks.append(locks.Lock.inherit(self.path / f"{role}.lock"))
-        return self._locks[-1]
+        with contextlib.closing(locks.Lock(self.path / f"{role}.lock")) as lock:
+            lock.inherit()
+            self._locks.append(lock)
+            yield
 
     def release_locks(self) -> None:
         """Lets other hosts see at once that this process is leaving."""
@@ -256,16 +274,15 @@ class RunDirectory:
 
     def find_hang(self) -> hangs.Hang | None:
         """Returns the hang that has ended the latest workers, if one has."""
-        return hangs.find(self.path, self.events.read(), self.written_status().step, self.config.hooks().values())
+        return hangs.find(self.events.read())
 
     def wants_retry(self) -> bool:
         """Returns whether the workers have left after a hang, with retries to spare, for their launcher to restart."""
-        is_counted = (hang := self.find_hang()) is not None and hang.attempt > 0
-        return is_counted and self.written_status().state in ACTIVE and not self.alive
+        return self.find_hang() is not None and self.written_status().state in ACTIVE and not self.alive
 
     def update_status(self, **changes: Any) -> None:
         status = dataclasses.replace(self.written_status(), **changes, updated=time.time())
-        values = dataclasses.asdict(status)
+        values = dataclasses.asdict(status) | {"message": hide_secrets(status.message)}
         if not status.lacks_devices:  # the first release of format 2 refuses this key
             del values["lacks_devices"]
         write_atomically(self.path / "status.json", json.dumps(values))

@@ -1,13 +1,12 @@
 """A run's `config.yaml`, which people may edit, and the copy in `run.json` that pins its experiment."""
 
-import functools
 import json
 from pathlib import Path
 from typing import Any
 
-from workbench.compat.old_configs import as_created
-from workbench.config import settings
-from workbench.config.sections import HOOK_KEYS, Config
+from workbench.compat.old_configs import as_created, with_stored_options
+from workbench.config import settings, yaml_text
+from workbench.config.sections import HOOK_KEYS, OPTIONS_KEYS, Config
 from workbench.disk import write_atomically
 from workbench.errors import WorkbenchError
 from workbench.runs.directory import code
@@ -25,38 +24,53 @@ _LATER_KEYS = {
 
 
 def _stored_values(config: Config) -> dict[str, Any]:
-    values = config.model_dump(mode="json")
-    in_use = config.model_dump(exclude_defaults=True)
+    """Returns the config as `config.yaml` holds it."""
+    without_options = config.override(dict.fromkeys(OPTIONS_KEYS, {}))
+    values = without_options.model_dump(mode="json")
+    in_use = without_options.model_dump(exclude_defaults=True)
     for section, keys in _LATER_KEYS.items():
         for key in set(keys) - set(in_use.get(section, ())):
             del values[section][key]
+    for key, options in config.options().items():
+        values[key.partition(".")[0]]["options"] = options
     return values
 
 
+def as_files(config: Config, record: dict[str, Any]) -> dict[str, str]:
+    """Returns the texts of `config.yaml` and `run.json`, in the order in which they are written."""
+    pinned = _stored_values(config)
+    text = yaml_text.format_yaml(pinned)
+    for key, options in config.options().items():  # JSON has no tuples, infinities or keys that are numbers
+        pinned[key.partition(".")[0]]["options"] = yaml_text.format_yaml(options) if options else {}
+    return {"config.yaml": text, "run.json": json.dumps(record | {"config": pinned}, indent=1)}
+
+
 def write_config(folder: Path, config: Config, record: dict[str, Any]) -> None:
-    text = settings.format_yaml(_stored_values(config))
-    write_atomically(folder / "config.yaml", text, durable=True)
-    write_record(folder, config, record)
+    for name, text in as_files(config, record).items():
+        write_atomically(folder / name, text, durable=True)
 
 
 def write_record(folder: Path, config: Config, record: dict[str, Any]) -> None:
-    pinned = record | {"config": _stored_values(config)}
-    write_atomically(folder / "run.json", json.dumps(pinned, indent=1), durable=True)
+    write_atomically(folder / "run.json", as_files(config, record)["run.json"], durable=True)
 
 
 def pinned_config(folder: Path, record: dict[str, Any]) -> Config | None:
     """Returns the config that the run last accepted. A format-1 run has none until it next trains."""
     if "config" not in record:
         return None
-    return settings.validate(Config, record["config"], None, folder / "run.json")
+    path = folder / "run.json"
+    options = {}
+    for key in OPTIONS_KEYS:
+        section = record["config"].get(key.partition(".")[0])
+        if isinstance(section, dict) and isinstance(section.get("options"), str):
+            options[key] = yaml_text.parse_yaml(section["options"], path)
+    return settings.validate(Config, record["config"], options, path)
 
 
 def differences(old: Config, new: Config) -> Changes:
     """Returns the keys in which two experiments differ, with both values."""
     before, after = old.experiment(), new.experiment()
-    changes = {key: (before[key], after[key]) for key in before if before[key] != after[key]}
-    as_numbers = functools.partial(settings.with_numbers, among=str)  # an earlier release stored 1e-8 as text
-    return {key: (old, new) for key, (old, new) in changes.items() if as_numbers(old) != as_numbers(new)}
+    return {key: (before[key], after[key]) for key in before if not yaml_text.is_same(before[key], after[key])}
 
 
 def without_moved_code(folder: Path, record: dict[str, Any], changes: Changes) -> Changes:
@@ -80,10 +94,11 @@ def read_config(folder: Path, record: dict[str, Any]) -> Config:
     remedy = "Put it back, or run the `workbench train` command that made the run, which writes it anew."
     if not path.is_file():
         raise WorkbenchError(f"{path} is missing. {remedy}")
-    values = settings.read_yaml(path)
+    values = yaml_text.read_yaml(path)
     config = as_created(settings.validate(Config, values, None, path), record)
     if missing := _missing_keys(values, pinned):
         raise WorkbenchError(f"{path} has been cut short: it lacks {', '.join(missing)}. {remedy}")
+    config = with_stored_options(config, pinned, record) if pinned else config
     edits = without_moved_code(folder, record, differences(pinned, config)) if pinned else {}
     edits = {key: change for key, change in edits.items() if key not in kind_of(config).checked_keys}
     if edits:

@@ -12,7 +12,7 @@ class EventFiles:
 
     def __init__(self, folder: Path):
         try:
-            import tensorboardX
+            import tensorboardX.proto.summary_pb2
         except ImportError:
             raise WorkbenchError(
                 "train.tensorboard needs the extra of that name. In the workbench's clone: pip install '.[tensorboard]'"
@@ -25,14 +25,14 @@ class EventFiles:
         """Replaces the files by the rows that a recovery kept, so that no reader meets a step twice."""
         for file in self._folder.glob("events.out.tfevents.*.workbench"):
             file.unlink()
-        self._writer = self._library.SummaryWriter(str(self._folder), flush_secs=5, filename_suffix=".workbench")
+        self._writer = self._library.FileWriter(str(self._folder), flush_secs=5, filename_suffix=".workbench")
         for row in rows:
             self.add(row)
 
     def add(self, row: dict[str, Any]) -> None:
-        for name, value in row.items():
-            if name not in ("step", "time"):
-                self._writer.add_scalar(name, value, row["step"], row["time"])
+        """Writes a row with its names as they are. The library's `add_scalar` would give `top 1` the tag `top_1`."""
+        scalars = [{"tag": name, "simple_value": value} for name, value in row.items() if name not in ("step", "time")]
+        self._writer.add_summary(self._library.proto.summary_pb2.Summary(value=scalars), row["step"], row["time"])
 
     def close(self) -> None:
         if self._writer:

@@ -18,6 +18,7 @@ from workbench.config import hooks
 from workbench.runs.control.command_queue import CommandQueue
 from workbench.runs.control.commands import Command
 from workbench.runs.directory.recovery import load_state
+from workbench.runs.directory.stored_config import pinned_config
 from workbench.runs.loop import moves
 from workbench.runs.loop.boundaries import Boundaries
 from workbench.runs.loop.placed import Placed
@@ -152,6 +153,8 @@ class Loop:
         began = time.perf_counter()
         self._placed = self._place(mesh)  # first, so that a mistake in the user's code touches no checkpoint
         self._record.pin_data(self._placed.program)
+        if self.run.store.steps() and (accepted := pinned_config(self.run.path, self.run.record)):
+            self._kind.check_change(accepted, self.config)  # config.yaml may have been edited
         saved = self._saves.choose()
         self.step = saved or 0
         self._placed.state = jax.block_until_ready(load_state(self.run, self._placed.program, saved))

@@ -70,10 +70,9 @@ class Recorder:
         if program.task.fingerprint is None:
             return
         found = str(program.call(program.task.fingerprint))
-        pinned = next((event["fingerprint"] for event in self._run.events.read() if "fingerprint" in event), None)
-        if pinned is None:
+        if (event := self._run.pinned_event()) is None:
             self.event("pinned", self._run.written_status().step, fingerprint=found)
-        elif found != pinned:
+        elif found != (pinned := event["fingerprint"]):
             raise WorkbenchError(
                 f"The task's data has changed: its fingerprint was {pinned!r:.80} and is now {found!r:.80}. "
                 "Put it back, or fork the run."

@@ -7,6 +7,7 @@ from typing import Any
 from workbench.checkpoints.arrays import Saver
 from workbench.checkpoints.peers import Peers
 from workbench.disk import flush
+from workbench.runs.directory.code import manifest_entries
 from workbench.runs.directory.recovery import choose_start
 from workbench.runs.loop.placed import Placed
 from workbench.runs.loop.recorder import Recorder
@@ -60,14 +61,13 @@ class Saves:
     ) -> None:
         """Publishes a staged checkpoint, and only then reports it and prunes older ones."""
         run = self._run
-        policy = run.config.checkpoint
         run.check_in_place()
         flush(run.metrics.path)
-        run.store.publish(step, row, files, code)
+        run.store.publish(step, row, files, manifest_entries(code, run.config.hooks().values()))
         run.log_event("checkpoint", step, hosts=hosts)
         self._mirror(step)
         try:
-            run.store.prune(step, policy.keep, policy.keep_every)
+            run.store.prune(step, run.retention)
         except OSError as error:
             run.log_event("unpruned", step, message=f"An old checkpoint could not be deleted: {error}")
 

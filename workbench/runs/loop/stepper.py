@@ -66,6 +66,8 @@ class Stepper:
         self._flight: _Flight | None = None
         self._prefetched: tuple[int, Any] | None = None
         self._since = 0.0  # from when the step in flight is timed
+        self._own_reading = 0.0  # the seconds that its batch took before then
+        self._next_reading = 0.0  # those that the next step's batch has taken since
 
     def read_batch(self, number: int) -> Any:
         with self._watchdog.watching(number):
@@ -75,13 +77,16 @@ class Stepper:
         """Reads a batch early. If that fails, the error waits for its step, which may never be taken."""
         if self._has_callbacks and jax.process_count() > 1:  # a batch may need collectives, in the same order for all
             return
+        began = time.perf_counter()
         try:
             self._prefetched = number, self.read_batch(number)
         except Exception as error:
             self._prefetched = number, error
+        self._next_reading = time.perf_counter() - began
 
     def forget_batch(self) -> None:
         self._prefetched = None
+        self._own_reading = 0.0
 
     def is_ready_for(self, number: int) -> bool:
         """Returns whether the batch of step `number` has been read well."""
@@ -152,8 +157,15 @@ class Stepper:
             raise Diverged(
                 f"Step {number} was not finite: {values}. It was not saved. Fork with a lower learning rate."
             )
-        began, self._since = self._since, time.perf_counter()
-        return Done(number, row | {"seconds": round(self._since - began, 6)})
+        return Done(number, row | {"seconds": round(self._take_time(), 6)})
+
+    def _take_time(self) -> float:
+        """Returns the seconds of the step that has just ended. Each batch counts towards its own step."""
+        now = time.perf_counter()
+        seconds = now - self._since + self._own_reading - self._next_reading
+        self._since = now
+        self._own_reading, self._next_reading = self._next_reading, 0.0
+        return seconds
 
     def try_step(self, number: int, state: Any, batch: Any) -> None:
         """Takes a step on another `state` than the run's."""

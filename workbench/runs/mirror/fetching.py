@@ -10,11 +10,12 @@ from workbench.config.mirror_url import check_url
 from workbench.disk import flush
 from workbench.errors import WorkbenchError
 from workbench.runs import inputs
-from workbench.runs.directory import code
+from workbench.runs.directory import code, storable
 from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.directory.stored_config import write_config
 from workbench.runs.mirror.layout import Damaged, Mirror, Upload, checksum
 from workbench.runs.mirror.mirror_state import MirrorState, write_state
+from workbench.urls import lacks_secret
 
 
 def fetch(url: str, directory: str | os.PathLike[str], step: int | None = None) -> Path:
@@ -93,6 +94,17 @@ def _find_missing_inputs(run: RunDirectory) -> Iterator[str]:
             )
         elif copy.is_file() and checksum(copy) != checksum(file):
             yield f"{file} differs from the file that the run trained with, which is {copy}."
+    manifest = code.without_imported(run.store.read_manifest(run.status().step), run.config.hooks().values())
+    for path, trained in manifest.get("uncopied_code", {}).items():
+        if not os.path.isfile(path):
+            yield f"The run trained with {path}, which is not on this machine and is not mirrored. Put it there."
+        elif checksum(Path(path)) != trained:
+            yield f"{path} differs from the file that the run trained with, which is not mirrored."
+    for key in storable.keys_with_text(run.config, lacks_secret):
+        yield (
+            f"The mirror does not have the password or the query of the URL in {key}. Give it again: "
+            f"workbench train DIR/config.yaml DIR {key}=..."
+        )
     for key, path in run.kind.missing_inputs(run.config):
         yield (
             f"The run reads {path}, which is not on this machine and is not mirrored. Put it there, or give "

@@ -12,7 +12,7 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from workbench.checkpoints.store import prunable
+from workbench.checkpoints.store import Retention
 from workbench.disk import seal, unseal
 from workbench.errors import WorkbenchError
 from workbench.runs.mirror.remote_files import Absent, RemoteFiles
@@ -196,7 +196,7 @@ class Mirror:
                     shutil.copyfileobj(source, file)
                 draft.unlink()
 
-    def prune(self, good: Upload, keep: int, keep_every: int | None) -> None:
+    def prune(self, good: Upload, retention: Retention) -> None:
         """Deletes what the settings do not keep among the steps up to `good`, and the remains of unfinished uploads.
 
         Later steps are from before a recovery. They may be damaged, so they do not count towards `keep`.
@@ -205,7 +205,7 @@ class Mirror:
         latest = {upload.step: upload for upload in uploads} | {good.step: good}
         by_hand = {upload.step for upload in self.kept()}
         steps = sorted(step for step in latest if step <= good.step)
-        unwanted = set(prunable(steps, by_hand, keep, keep_every))
+        unwanted = set(retention.prunable(steps, by_hand))
         staying = {upload for step, upload in latest.items() if step not in unwanted}
         staying |= {upload for upload in uploads if upload.claim > good.claim}
         for upload in sorted(set(uploads) - staying):

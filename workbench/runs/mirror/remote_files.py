@@ -10,7 +10,7 @@ from pathlib import Path
 
 from workbench.config.mirror_url import LOCAL
 from workbench.disk import flush
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, name_cause
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 
@@ -21,17 +21,6 @@ class Unreachable(WorkbenchError):
 
 class Absent(Unreachable):
     """The store answered that there is no such file."""
-
-
-def name_cause(error: BaseException) -> str:
-    """Returns the kind of an error, with the store's code for it or the system's words."""
-    response = getattr(error.__cause__ or error, "response", None)
-    code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None
-    if isinstance(code, str) and code.isalpha():
-        return f"{type(error).__name__}: {code}"
-    if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
-        return f"{type(error).__name__}: {os.strerror(error.errno)}"
-    return type(error).__name__
 
 
 def check_protocol(url: str) -> None:

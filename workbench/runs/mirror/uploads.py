@@ -3,20 +3,21 @@
 import contextlib
 import dataclasses
 import itertools
-import os
+import json
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
-from workbench.checkpoints.manifest import MANIFEST, read_manifest
+from workbench.checkpoints.manifest import ABSENT, MANIFEST
 from workbench.checkpoints.store import KEEP, CheckpointStore
+from workbench.disk import link_or_copy, seal
 from workbench.errors import WorkbenchError
-from workbench.runs.directory import code
+from workbench.runs.directory import code, storable, stored_config
 from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.mirror.layout import Claim, Damaged, Mirror, Piece, Upload, checksum
 from workbench.runs.mirror.mirror_state import MirrorState, read_state
 from workbench.runs.mirror.remote_files import Unreachable
+from workbench.urls import hide_secrets
 
 LOGS = ("metrics.jsonl", "events.jsonl")
 LOG_PIECE_BYTES = 2**20
@@ -35,15 +36,9 @@ def check_same_run(url: str, claim: Claim | None, run_id: str | None) -> None:
         )
 
 
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
-
-
-def _identity(checkpoint: Path) -> str:
-    return checksum(checkpoint / MANIFEST)[:16]
+def _without_secrets(text: bytes) -> bytes:
+    """Earlier releases let some secrets of URLs into a run's events and its record."""
+    return hide_secrets(text.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
 class Uploader:
@@ -52,8 +47,7 @@ class Uploader:
     def __init__(self, run: RunDirectory, note: Callable[..., None]):
         self._run = run
         self._note = note
-        self._policy = run.config.checkpoint
-        self._url = str(self._policy.remote)
+        self._url = str(run.config.checkpoint.remote)
         self._connected: Mirror | None = None
         self._token = uuid.uuid4().hex
         self._claim: Claim | None = None
@@ -63,9 +57,10 @@ class Uploader:
         self._shared: dict[str, list[Piece]] = {}
         self._shared_bytes = dict.fromkeys(LOGS, 0)
         self._owes_pruning = bool(read_state(run).problem)
-        # Read now, since these are what trains. A later slip of an editor must not reach the mirror.
-        files = [run.path / name for name in ("run.json", "config.yaml")]
-        self._as_started = {file.name: file.read_bytes() for file in files if file.is_file()}
+        # Made now, since this is what trains. A later slip of an editor must not reach the mirror.
+        record = json.loads(_without_secrets(json.dumps(run.record).encode()))
+        files = stored_config.as_files(storable.as_shared(run.config), record)
+        self._as_started = {name: text.encode() for name, text in files.items()}
 
     @property
     def _mirror(self) -> Mirror:
@@ -129,7 +124,7 @@ class Uploader:
         """
         folder = self._run.store.folder(step)
         upload = self._there.get(step)
-        is_there = upload is not None and (folder / MANIFEST).exists() and upload.identity == _identity(folder)
+        is_there = upload is not None and upload.identity == self._identity(self._run.store, step)
         if upload is None or not is_there:
             upload = self._upload(step)
             self._owes_pruning = True
@@ -140,13 +135,25 @@ class Uploader:
         self._confirmed[step] = upload
         return not is_there
 
+    def _manifest(self, store: CheckpointStore, step: int) -> bytes:
+        """Returns the manifest that the mirror gets."""
+        content = store.read_manifest(step)
+        shared = code.without_imported(content, self._run.config.hooks().values())
+        return (store.folder(step) / MANIFEST).read_bytes() if shared is content else seal(shared)
+
+    def _identity(self, store: CheckpointStore, step: int) -> str:
+        """Returns what tells a checkpoint from another of its step, or "" if it is damaged."""
+        with contextlib.suppress(*ABSENT, ValueError):
+            return checksum(self._manifest(store, step))[:16]
+        return ""
+
     def prune(self) -> None:
         """Deletes what the settings do not keep, once an upload has made that safe or an earlier try has failed."""
         if not self._owes_pruning or not self._confirmed:
             return
         newest = self._confirmed[max(self._confirmed)]
         try:
-            self._mirror.prune(newest, self._policy.keep, self._policy.keep_every)
+            self._mirror.prune(newest, self._run.retention)
         finally:
             left = set(self._mirror.uploads())
             self._confirmed = {step: upload for step, upload in self._confirmed.items() if upload in left}
@@ -159,7 +166,7 @@ class Uploader:
         store = self._run.store
         held = dataclasses.replace(store, root=store.staged(step).with_name(f"upload-{uuid.uuid4().hex}"))
         try:
-            shutil.copytree(store.folder(step), held.folder(step), copy_function=_link_or_copy)
+            shutil.copytree(store.folder(step), held.folder(step), copy_function=link_or_copy)
             if damage := held.find_damage(step):
                 raise Damaged(f"The checkpoint of step {step} is damaged ({damage}), so it is not mirrored.")
             yield held
@@ -169,7 +176,7 @@ class Uploader:
     def _upload(self, step: int) -> Upload:
         claim = self.hold_claim()
         with self._held_back(step) as held:
-            upload = Upload(step, claim.number, read_state(self._run).serial + 1, _identity(held.folder(step)))
+            upload = Upload(step, claim.number, read_state(self._run).serial + 1, self._identity(held, step))
             self._note(serial=upload.serial)
             self._make_room(claim)
             try:
@@ -188,13 +195,14 @@ class Uploader:
     def _put_and_commit(self, held: CheckpointStore, upload: Upload, claim: Claim) -> None:
         files = self._put_run_files(upload)
         references = self._run.config.hooks().values()
-        trained = code.that_trained(held.read_code(upload.step), references, self._run.events.read(), upload.step)
-        for path, source in trained.items():
+        manifest = code.without_imported(held.read_manifest(upload.step), references)
+        for path, source in code.that_trained(manifest, references, self._run.events.read()).items():
             files[code.copy_name(path)] = [self._mirror.put(upload, source)]
-        for name in [*read_manifest(held.folder(upload.step))["files"], MANIFEST]:
+        for name in [*manifest["files"], MANIFEST]:
             self._note()  # raises once training has given up on this upload
             file = held.folder(upload.step) / name
-            files[file.relative_to(held.root).as_posix()] = [self._mirror.put(upload, file)]
+            content = self._manifest(held, upload.step) if name == MANIFEST else file
+            files[file.relative_to(held.root).as_posix()] = [self._mirror.put(upload, content)]
         if self.hold_claim() != claim or self._mirror.lacks(upload, itertools.chain(*files.values())):
             self._forget_shared()
             raise WorkbenchError(f"Files at {self._url} were deleted, and are being sent again.")
@@ -217,6 +225,6 @@ class Uploader:
         with (self._run.path / name).open("rb") as file:
             file.seek(self._shared_bytes[name])
             while len(text := file.read(LOG_PIECE_BYTES) + file.readline()) >= LOG_PIECE_BYTES and text.endswith(b"\n"):
-                full.append(self._mirror.put(upload, text, shared=True))
+                full.append(self._mirror.put(upload, _without_secrets(text), shared=True))
                 self._shared_bytes[name] += len(text)
-        return [*full, self._mirror.put(upload, text[: text.rfind(b"\n") + 1])]
+        return [*full, self._mirror.put(upload, _without_secrets(text[: text.rfind(b"\n") + 1]))]

@@ -4,6 +4,8 @@ import hashlib
 import json
 from pathlib import Path
 
+import pydantic_core
+
 from workbench.config.sections import Config
 from workbench.disk import read_json, write_atomically
 from workbench.errors import WorkbenchError
@@ -11,6 +13,7 @@ from workbench.runs.directory import code
 from workbench.runs.run import Run
 from workbench.runs.sweeps.grid import Point
 from workbench.runs.sweeps.results import DIVERGED, RECORD, state_of
+from workbench.training.kind import kind_of
 
 Points = dict[str, Point]  # by the name of each one's directory
 _KNOWN = "directories"  # in the record: the directory of every point that the sweep has had, by its config's checksum
@@ -25,7 +28,8 @@ def has_old_code(run: Run) -> bool:
 
 
 def _checksum(config: Config) -> str:
-    return hashlib.sha256(json.dumps(config.model_dump(), sort_keys=True, default=str).encode()).hexdigest()[:16]
+    values = pydantic_core.to_jsonable_python(kind_of(config).without_secrets(config).model_dump(), fallback=str)
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _known(folder: Path) -> dict[str, str]:

@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from workbench.arguments import is_whole, wrong_type
+from workbench.config import yaml_text
 from workbench.config.sections import Config
 from workbench.errors import WorkbenchError
+from workbench.urls import hide_secrets
 
 Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -51,13 +53,15 @@ def _plain(value: Any) -> Any:
 def _label(value: Any) -> Any:
     if isinstance(value, float):
         return float(f"{value:.12g}")  # so that 3 * 1e-3 and 0.003 are one point
-    return value if isinstance(value, str | int | None) else json.dumps(value, default=str)
+    if isinstance(value, int | None):
+        return value
+    return hide_secrets(value if isinstance(value, str) else json.dumps(yaml_text.resolve(value), default=str))
 
 
 def _choices(key: str, values: Any) -> list[tuple[Any, Any]]:
     """Returns the label and the value of each choice for a key."""
     if isinstance(values, Mapping):
-        choices = [(str(label), _plain(value)) for label, value in values.items()]
+        choices = [(hide_secrets(str(label)), _plain(value)) for label, value in values.items()]
     elif isinstance(values, list | tuple | range) or np.ndim(values) == 1:
         plain = map(_plain, itertools.islice(values, MAX_POINTS + 1))
         choices = [(_label(value), _label(value) if isinstance(value, float) else value) for value in plain]
@@ -66,6 +70,13 @@ def _choices(key: str, values: Any) -> list[tuple[Any, Any]]:
     if not choices:
         raise WorkbenchError(f"The grid has no value for {key}.")
     return choices
+
+
+def _value_at(config: Config, key: str) -> Any:
+    value: Any = config.as_given()
+    for name in key.split("."):
+        value = value[name] if name in value else value[yaml_text.resolve(yaml_text.unquoted(name))]
+    return value
 
 
 def _point(config: Config, chosen: dict[str, tuple[Any, Any]]) -> Point:
@@ -77,10 +88,12 @@ def _point(config: Config, chosen: dict[str, tuple[Any, Any]]) -> Point:
     except WorkbenchError as error:
         point = ", ".join(f"{key}={label}" for key, label in labels.items())
         raise WorkbenchError(f"The sweep's point {point} cannot be used. {error}") from None
-    values = own.experiment()
-    # A key that takes a float reads 1 and "1e-3" as floats, and the label does so too.
-    as_read = {key: values[key] for key, (label, value) in chosen.items() if label == value and key in values}
-    return Point(labels | {key: value for key, value in as_read.items() if isinstance(value, float)}, own)
+    for key, (label, value) in chosen.items():
+        if label == value:  # the label is the value as its key reads it: 1 and "1e-3" may be floats, and 010 text
+            read = _value_at(own, key)
+            if isinstance(read, float) or isinstance(value, yaml_text.Unquoted):
+                labels[key] = _label(str(value) if isinstance(read, tuple) else read)
+    return Point(labels, own)
 
 
 def list_points(config: Config, grid: Grid) -> list[Point]:

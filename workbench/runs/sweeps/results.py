@@ -34,6 +34,27 @@ def _outcome(run: Run | None) -> dict[str, Any]:
     return {"state": state, "step": run.status.step, **last}
 
 
+class SameData:
+    """Checks that points whose settings name the same data have read the same data."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, tuple[Run, list[Any]]] = {}  # the first point with such settings, and its fingerprints
+
+    def check(self, run: Run) -> None:
+        files = run.files
+        pinned = files.record if "fingerprint" in files.record else files.pinned_event()
+        if pinned is None:
+            return
+        found = [pinned["fingerprint"], pinned.get("validation_fingerprint")]
+        settings = {key: value for key, value in run.config.experiment().items() if files.kind.decides_data(key)}
+        first, expected = self._first.setdefault(repr(settings), (run, found))
+        if found != expected:
+            raise WorkbenchError(
+                f"The data changed between the points {first.directory.name} and {run.directory.name}, so their losses "
+                "cannot be compared. Put the earlier data back, or sweep into another directory."
+            )
+
+
 class Sweep:
     """The points of the grid that a directory was last given.
 
@@ -88,6 +109,9 @@ class Sweep:
         `mean`, `least` and `most` are those of the column named in `attrs["metric"]`: val_loss, or loss if no point has
         one. They are infinite where a seed has diverged.
         """
+        same_data = SameData()
+        for run in self.runs.values():
+            same_data.check(run)
         table = self.table()
         metric = "val_loss" if table.val_loss.notna().any() else "loss"
         ended = table[table.state.isin(ENDED)].fillna({metric: math.inf})

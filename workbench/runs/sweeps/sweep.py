@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import sys
 import threading
 import warnings
@@ -16,24 +17,34 @@ from workbench.config.sections import ConfigSource, load_config
 from workbench.errors import Diverged, WorkbenchError
 from workbench.runs import inputs
 from workbench.runs.directory.run_directory import Status, local_path
+from workbench.runs.directory.storable import check_storable
 from workbench.runs.local_mesh import local_mesh
 from workbench.runs.placement import resolve_placement
 from workbench.runs.run import Run
 from workbench.runs.sweeps.directories import Points, assign, has_begun, has_old_code, write_record
 from workbench.runs.sweeps.grid import Grid, Point, list_points, own_part
-from workbench.runs.sweeps.results import DIVERGED, ENDED, Sweep, state_of
+from workbench.runs.sweeps.results import DIVERGED, ENDED, SameData, Sweep, state_of
+
+_NAMED_REFUSALS = 3
 
 
 def _check(folder: Path, points: list[Point], devices: Any, mesh: Any) -> None:
     """Refuses what would fail many points, before any is trained."""
     if (folder / "run.json").exists():
         raise WorkbenchError(f"{folder} is a run's directory. A sweep needs one of its own, to put its runs in.")
+    lacking = []
     for point in points:
-        inputs.pin_paths(point.config)
+        check_storable(point.config)
+        try:
+            inputs.pin_paths(point.config)
+        except WorkbenchError as error:
+            lacking.append(error)
         placement = resolve_placement(point.config, Status(), devices, mesh)
         wanted = point.settings.get("placement.devices")
         if isinstance(wanted, int) and (size := local_mesh(point.config, placement).size) != wanted:
             raise WorkbenchError(f"The point {point.name} would train on {size} device(s) here, and not on {wanted}.")
+    if len(lacking) == len(points):
+        raise lacking[0]
     local_mesh(points[0].config, resolve_placement(points[0].config, Status(), devices, mesh))
 
 
@@ -81,17 +92,42 @@ def _train(run: Run, devices: Any, mesh: Any) -> None:
             warnings.warn(f"The point {run.directory.name} failed, and the sweep continues: {error}", stacklevel=4)
 
 
+def _check_new_data(run: Run, same_data: SameData) -> None:
+    """Raises if a point has other data than the rest. One that has not begun is deleted, to be made again later."""
+    try:
+        same_data.check(run)
+    except WorkbenchError:
+        if run.status.state == "created":
+            shutil.rmtree(run.directory)
+        raise
+
+
 def _train_all(folder: Path, points: Points, devices: Any, mesh: Any, progress: bool) -> None:
+    """Trains every point that can be created, and then raises if one could not."""
+    same_data = SameData()
+    for begun in Sweep(folder).runs.values():
+        same_data.check(begun)
+    refusals = []
     total = sum(point.config.train.steps for point in points.values())
     with tqdm(total=total, unit="step", file=sys.stdout, mininterval=1, position=0, disable=not progress) as bar:
         steps_before = 0
         for number, (name, point) in enumerate(points.items(), 1):
             bar.set_description(f"Point {number} of {len(points)}", refresh=False)
-            if run := _open(folder / name, point):
+            try:
+                run = _open(folder / name, point)
+            except WorkbenchError as error:
+                run = None
+                refusals.append(f"The point {name} cannot be created. {error}")
+            if run:
+                _check_new_data(run, same_data)
                 with _following(bar, run, steps_before):
                     _train(run, devices, mesh)
+                same_data.check(run)  # a user's task gives its fingerprint only when it trains
             steps_before += point.config.train.steps
             bar.update(steps_before - bar.n)
+    if refusals:
+        count = f"{len(refusals)} of the {len(points)} points could not be created, and any others have trained."
+        raise WorkbenchError(" ".join([*refusals[:_NAMED_REFUSALS], count]))
 
 
 def _warn_of_doubts(result: Sweep) -> None:

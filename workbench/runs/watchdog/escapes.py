@@ -1,19 +1,19 @@
 """The ways out of a stall. A process of our own ends. A caller's process, such as a kernel, is interrupted."""
 
 import contextlib
-import faulthandler
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import IO, Any, Literal, NoReturn, Self
+from collections.abc import Callable
+from typing import Any, Literal, NoReturn, Self
 
 from workbench.errors import WorkbenchError
 from workbench.runs.control.command_queue import CommandQueue
 from workbench.runs.directory import hangs
 from workbench.runs.directory.run_directory import RunDirectory
+from workbench.runs.watchdog.sentinel import Sentinel
 from workbench.runs.watchdog.watchdog import Stall
 
 Outcome = Literal["retry", "stopped", "failed"]
@@ -22,9 +22,21 @@ _INTERRUPT = signal.SIGURG  # ignored by default, so one that comes late does no
 _INTERRUPT_EVERY_SECONDS = 1.0
 
 
-def settle(run: RunDirectory, rank: int, stall: Stall) -> tuple[Outcome, str]:
+def _explain_failure(hang: hangs.Hang, stall: Stall, retries: int | None) -> str:
+    advice = "If that step only needs longer, raise elastic.step_timeout_seconds."
+    if retries is not None:
+        return (
+            f"Gave up after {hang.attempt} hang(s) without a new checkpoint (elastic.max_retries is {retries}). "
+            f"The last: {hang.message} {advice}"
+        )
+    if stall.on_devices:
+        advice = "This process's devices may stay blocked. Restart Python before you use JAX here."
+    return f"{hang.message} {advice} run.resume() trains in workers, which restart by themselves."
+
+
+def _settle(run: RunDirectory, rank: int, stall: Stall, restarts: bool) -> tuple[Outcome, str]:
     """Records a stall, unless another worker has. Returns what becomes of the run, and a message that says why."""
-    retries = run.config.elastic.max_retries
+    retries = run.config.elastic.max_retries if restarts else 0
     run.check_in_place()
     attempt = hangs.next_attempt(run.events.read(), retries)  # first, so that workers that stall at once count as one
     hang = run.find_hang()
@@ -41,37 +53,54 @@ def settle(run: RunDirectory, rank: int, stall: Stall) -> tuple[Outcome, str]:
         return "stopped", message
     if hang.attempt <= retries:
         return "retry", hang.message
-    message = (
-        f"Gave up after {hang.attempt} hang(s) without a new checkpoint (elastic.max_retries is {retries}). "
-        f"The last: {hang.message} If that step only needs longer, raise elastic.step_timeout_seconds."
-    )
+    message = _explain_failure(hang, stall, retries if restarts else None)
     run.fail(message)
     return "failed", message
 
 
-def _settle_if_possible(run: RunDirectory, rank: int, stall: Stall) -> tuple[Outcome, str]:
+def _settle_if_possible(run: RunDirectory, rank: int, stall: Stall, restarts: bool) -> tuple[Outcome, str]:
     try:
-        return settle(run, rank, stall)
+        return _settle(run, rank, stall, restarts)
     except (OSError, WorkbenchError) as error:
         return "failed", f"{stall.message} That could not be recorded: {error}"
 
 
+def _report(run: RunDirectory, rank: int, stall: Stall) -> Outcome:
+    """Records and prints the stall of a worker that is about to end."""
+    outcome, message = _settle_if_possible(run, rank, stall, restarts=True)
+    print(f"{'Error' if outcome == 'failed' else 'Warning'}: {message}", file=sys.stderr, flush=True)
+    return outcome
+
+
+def report_locked_call(folder: str, rank: int, step: int) -> None:
+    """Reports a hang on behalf of a worker that can run no Python code, from the stacks that it has dumped."""
+    run = RunDirectory(folder)
+    dump = hangs.dump_file(run.path, rank)
+    message = (
+        f"Step {step} hung. Worker {rank} was {hangs.describe_dump(dump, run.config.hooks().values())} in a call "
+        f"that let no other thread run. logs/{dump.name} has its stacks."
+    )
+    _report(run, rank, Stall(message, step, on_devices=False, stopping=bool(CommandQueue(run).stops())))
+
+
 class Exit:
     """Ends a process that exists to train. `end(outcome, terminated)` does so once the stall is recorded."""
+
+    restarts = True
 
     def __init__(self, run: RunDirectory, rank: int, end: Callable[[Outcome, bool], NoReturn]):
         self._run = run
         self._rank = rank
         self._end = end
         self._leaving = threading.Lock()
-        self._dump: IO[str] | None = None
+        run.folder("logs")
+        self._sentinel = Sentinel(run.path, rank, hangs.dump_file(run.path, rank))
         self._terminated = False
         self._signals, wakeup = os.pipe()  # Python's handlers do not run while the main thread is in native code
         for descriptor in (self._signals, wakeup):
             os.set_blocking(descriptor, False)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))  # a data loader's signals are not ours
-        signal.signal(signal.SIGTSTP, _suspend)
 
     @property
     def terminated(self) -> bool:
@@ -81,44 +110,28 @@ class Exit:
 
     def leave(self, stall: Stall) -> NoReturn:
         with self._leaving:
-            outcome, message = _settle_if_possible(self._run, self._rank, stall)
-            print(f"{'Error' if outcome == 'failed' else 'Warning'}: {message}", file=sys.stderr, flush=True)
-            self._end(outcome, self.terminated)
+            self._sentinel.stand_down()
+            self._end(_report(self._run, self._rank, stall), self.terminated)
 
-    @contextlib.contextmanager
-    def guarding(self, seconds: float) -> Iterator[None]:
-        if self._dump is None:
-            self._run.folder("logs")
-            self._dump = hangs.dump_file(self._run.path, self._rank).open("w")
-        limit = min(seconds + BACKSTOP_SECONDS, threading.TIMEOUT_MAX / 2)
-        faulthandler.dump_traceback_later(limit, file=self._dump, exit=True)
-        try:
-            yield
-        finally:
-            faulthandler.cancel_dump_traceback_later()
+    def guarding(self, step: int, seconds: float) -> contextlib.AbstractContextManager[None]:
+        return self._sentinel.guarding(step, seconds + BACKSTOP_SECONDS)
 
     def check(self) -> None:
-        """`leave` never returns here."""
-
-
-def _suspend(*_: Any) -> None:
-    """Ctrl-Z and `scontrol suspend` must not count as a hang, and faulthandler's timer would run on."""
-    faulthandler.cancel_dump_traceback_later()
-    os.kill(os.getpid(), signal.SIGSTOP)
+        """Does nothing, since `leave` ends the process."""
 
 
 class Stalled(BaseException):
     """Raised on the training thread. Like KeyboardInterrupt, it passes the user's `except Exception`."""
 
-    def __init__(self, outcome: Outcome, message: str, on_devices: bool):
+    def __init__(self, outcome: Outcome, message: str):
         super().__init__(message)
         self.outcome = outcome
-        self.on_devices = on_devices
 
 
 class Interrupt:
     """Raises `Stalled` on the thread that builds it. If that does not respond, it lets go of the run."""
 
+    restarts = False
     terminated = False  # the loop's own handler tells the watchdog
 
     def __init__(self, run: RunDirectory):
@@ -145,19 +158,14 @@ class Interrupt:
             return
         self._last_sent = now
         self._first_sent = self._first_sent or now
-        outcome, message = _settle_if_possible(self._run, 0, stall)
-        if outcome == "retry" and now > self._first_sent + BACKSTOP_SECONDS:
-            outcome = "failed"
-            message += " That call cannot be interrupted. run.start() trains in processes that can be restarted."
-            self._run.fail(message)
-        self._pending = Stalled(outcome, message, stall.on_devices)
+        self._pending = Stalled(*_settle_if_possible(self._run, 0, stall, self.restarts))
         if now > self._first_sent + BACKSTOP_SECONDS:
             self._is_abandoned = True
             self._run.release_locks()
         elif self._is_main:
             signal.pthread_kill(self._thread, _INTERRUPT)
 
-    def guarding(self, seconds: float) -> contextlib.AbstractContextManager[None]:
+    def guarding(self, step: int, seconds: float) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def check(self) -> None:

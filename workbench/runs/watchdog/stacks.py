@@ -16,8 +16,10 @@ _PACKAGE = Path(workbench.__file__).parent
 _LIBRARIES = (_PACKAGE, *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")))
 
 
-def _describe(frame: Frame) -> str:
-    return f"{frame.filename}:{frame.lineno}, in {frame.name}" + (f" (`{frame.line}`)" if frame.line else "")
+def _describe(frame: Frame, users_files: Collection[str]) -> str:
+    """Returns a frame's place. Its text is quoted only from a file that the config names, since others hold keys."""
+    quote = f" (`{frame.line}`)" if frame.line and frame.filename in users_files else ""
+    return f"{frame.filename}:{frame.lineno}, in {frame.name}{quote}"
 
 
 def _is_users(frame: Frame, users_files: Collection[str]) -> bool:
@@ -35,7 +37,7 @@ def line_of_thread(thread: int, users_files: Collection[str]) -> str:
     first_of_ours = next((depth for depth, frame in enumerate(stack) if _is_ours(frame)), 0)
     called = stack[first_of_ours:]  # what comes before is the script that started the run
     users = [frame for frame in called if _is_users(frame, users_files)]
-    return _describe((users or list(filter(_is_ours, called)) or called)[-1])
+    return _describe((users or list(filter(_is_ours, called)) or called)[-1], users_files)
 
 
 def line_of_callback(trainer: int, users_files: Collection[str]) -> str | None:
@@ -45,7 +47,7 @@ def line_of_callback(trainer: int, users_files: Collection[str]) -> str | None:
         from_device = any("callback" in frame.name and "jax" in Path(frame.filename).parts for frame in stack)
         users = [frame for frame in stack if frame.filename in users_files]
         if thread != trainer and from_device and users:
-            return _describe(users[-1])
+            return _describe(users[-1], users_files)
     return None
 
 
@@ -75,4 +77,4 @@ class CallbackErrors(logging.Handler):
         error = self.errors[0]
         stack = traceback.extract_tb(error.__traceback__)
         frame = ([frame for frame in stack if _is_users(frame, users_files)] or stack)[-1]
-        return f"{type(error).__name__} at {_describe(frame)}: {str(error).rstrip('.')}"
+        return f"{type(error).__name__} at {_describe(frame, users_files)}: {str(error).rstrip('.')}"

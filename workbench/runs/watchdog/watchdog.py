@@ -7,6 +7,7 @@ import collections
 import contextlib
 import dataclasses
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,7 @@ from workbench.errors import WorkbenchError
 from workbench.runs.control.command_queue import CommandQueue
 from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.watchdog import stacks
+from workbench.runs.watchdog.clock import AwakeClock
 
 RECENT_STEPS = 1000
 STEP_MULTIPLE = 20
@@ -25,7 +27,6 @@ UNMEASURED_STEP_SECONDS = 3600.0
 STOP_MULTIPLE = 5
 LEAST_STOP_SECONDS = 30.0
 _TICK_SECONDS = 0.1
-_LONGEST_TICK_SECONDS = 1.0  # a longer gap means that the whole process was suspended
 _LOOK_SECONDS = 1.0  # between looks for a stop, which every worker takes
 _ERROR_SECONDS = 2.0  # for the other devices to raise too
 _PEER_SECONDS = 3.0  # a worker that only waits lets the one that it waits for speak first
@@ -51,13 +52,17 @@ class Escape(Protocol):
     """How a process gets out of a stall."""
 
     @property
+    def restarts(self) -> bool:
+        """Whether the run can go on in another process. If not, a limit that the user has not set ends nothing."""
+
+    @property
     def terminated(self) -> bool:
         """Whether the process has been sent SIGTERM."""
 
     def leave(self, stall: Stall) -> None:
         """Is called on any thread, and again at every tick for as long as the stall lasts."""
 
-    def guarding(self, seconds: float) -> contextlib.AbstractContextManager[None]:
+    def guarding(self, step: int, seconds: float) -> contextlib.AbstractContextManager[None]:
         """Guards host code, which may keep the watchdog's thread from running."""
 
     def check(self) -> None:
@@ -72,6 +77,7 @@ class _Watch:
     waited: float = 0.0
     excused: float = 0.0
     waited_since_error: float = 0.0
+    is_announced: bool = False
 
 
 class Watchdog:
@@ -92,6 +98,9 @@ class Watchdog:
         self._trainer = threading.get_ident()
         self._recent: collections.deque[float] = collections.deque(maxlen=RECENT_STEPS)
         self._slowest = 0.0  # of the recent steps
+        self._clock = AwakeClock()
+        self._suspended = 0.0  # by that clock, when the last step ended
+        self._hung_steps = {event["step"] for event in run.events.read() if event["event"] == "hung"}
         self._devices = 0
         self._is_warm = False
         self._watch: _Watch | None = None
@@ -124,6 +133,9 @@ class Watchdog:
         self._is_warm = False
 
     def note_step(self, seconds: float) -> None:
+        self._clock.now()
+        seconds = max(0.0, seconds - (self._clock.suspended - self._suspended))
+        self._suspended = self._clock.suspended
         loses_slowest = len(self._recent) == RECENT_STEPS and self._recent[0] == self._slowest
         self._recent.append(seconds)
         self._slowest = max(self._recent) if loses_slowest else max(self._slowest, seconds)
@@ -132,14 +144,17 @@ class Watchdog:
     def note_stop(self) -> None:
         self._must_stop = True
 
-    def step_limit(self) -> float:
+    def step_limit(self, step: int) -> float:
+        """Returns the seconds that a step may take. One that has passed the default before may only be slow."""
         elastic = self._run.config.elastic
         if elastic.step_timeout_seconds:
             return elastic.step_timeout_seconds
         if not self._recent:
             return UNMEASURED_STEP_SECONDS
         connecting = 0 if self._is_warm else elastic.timeout_seconds  # the first collective opens the links
-        return max(LEAST_STEP_SECONDS, STEP_MULTIPLE * self._slowest, connecting)
+        near = (step - 1, step, step + 1) if self._size > 1 else (step,)  # others wait a step ahead or behind
+        least = LEAST_STEP_SECONDS if self._hung_steps.isdisjoint(near) else UNMEASURED_STEP_SECONDS
+        return max(least, STEP_MULTIPLE * self._slowest, connecting)
 
     @contextlib.contextmanager
     def watching(self, step: int, on_devices: bool = False) -> Iterator[None]:
@@ -147,10 +162,11 @@ class Watchdog:
         if self._watch or threading.get_ident() != self._trainer:
             yield
             return
-        limit = self.step_limit()
+        limit = self.step_limit(step)
         self._watch = _Watch(step, on_devices, limit)
         try:
-            with contextlib.nullcontext() if on_devices or self.is_excused() else self._escape.guarding(limit):
+            is_guarded = not on_devices and not self.is_excused()
+            with self._escape.guarding(step, limit) if is_guarded else contextlib.nullcontext():
                 yield
         finally:
             self._watch = None
@@ -172,10 +188,10 @@ class Watchdog:
         self.check()
 
     def _keep_watch(self) -> None:
-        last = time.monotonic()
+        last = self._clock.now()
         while not self._closing.wait(_TICK_SECONDS):
-            now = time.monotonic()
-            if stall := self._tick(min(now - last, _LONGEST_TICK_SECONDS)):
+            now = self._clock.now()
+            if stall := self._tick(now - last):
                 self._must_stop |= stall.stopping  # the command is about to be answered
                 self._escape.leave(stall)
             last = now
@@ -195,8 +211,8 @@ class Watchdog:
             else:
                 watch.waited += seconds
             watch.waited_since_error += seconds * (watch.on_devices and bool(self._callbacks.errors))
-            if message := self._find_hang(watch):
-                return self._stall(message, watch.step, watch.on_devices)
+            if stall := self._find_hang(watch):
+                return stall
         limit = self._run.config.stop_limit
         if not self._devices:  # it is still starting, so there is nothing to save
             limit = min(limit, LEAST_STOP_SECONDS)
@@ -206,13 +222,15 @@ class Watchdog:
         message = f"Worker {self._rank} had not stopped after {limit:g} s, and was at {line}."
         return self._stall(message, None, on_devices=False)
 
-    def _find_hang(self, watch: _Watch) -> str | None:
+    def _find_hang(self, watch: _Watch) -> Stall | None:
         if watch.waited_since_error > _ERROR_SECONDS:
-            return self._describe_error(watch.step)
+            return self._stall(self._describe_error(watch.step), watch.step, watch.on_devices)
         limit = watch.limit
         if self._stopping_for:
             limit = min(limit, max(LEAST_STOP_SECONDS, STOP_MULTIPLE * self._slowest))
-        callback = watch.on_devices and watch.waited > limit and self._line_of_callback()
+        if watch.waited <= limit or watch.is_announced and not self._stopping_for:
+            return None
+        callback = watch.on_devices and self._line_of_callback()
         only_waits = watch.on_devices and not callback
         if watch.waited <= limit + _PEER_SECONDS * (only_waits and self._size > 1):
             return None
@@ -222,7 +240,14 @@ class Watchdog:
             where = f"in a callback at {callback}"
         else:
             where = f"reading the batch at {stacks.line_of_thread(self._trainer, self._users_files())}"
-        return f"Step {watch.step} hung for {limit:g} s. Worker {self._rank} was {where}."
+        if self._escape.restarts or self._run.config.elastic.step_timeout_seconds:
+            message = f"Step {watch.step} hung for {limit:g} s. Worker {self._rank} was {where}."
+            return self._stall(message, watch.step, watch.on_devices)
+        if self._stopping_for:
+            return self._stall(f"Step {watch.step} had not ended after {limit:g} s, and was {where}.", None, False)
+        watch.is_announced = True
+        print(f"Step {watch.step} has taken {limit:g} s so far, and is {where}.", file=sys.stderr, flush=True)
+        return None
 
     def _line_of_callback(self) -> str | None:
         return stacks.line_of_callback(self._trainer, self._users_files())

@@ -9,6 +9,7 @@ from jax.experimental import multihost_utils
 
 from workbench.compat import private_jax
 from workbench.devices import cluster
+from workbench.runs.directory import stored_config
 from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.workers.roll_call import Member, RollCall
 
@@ -33,7 +34,7 @@ class Group:
     def enrol(self, launch: str, options: Any, gpus: list[str], wait: bool) -> None:
         """Joins the roll call. With `wait`, a worker of an earlier group gets time to leave."""
         config = self.run.config
-        settings = [config.model_dump(mode="json"), self.run.record, options]
+        settings = [stored_config.as_files(config, self.run.record), options]
         self._roll_call.enrol(launch, settings, gpus, config.elastic.heartbeat_seconds if wait else 0.5)
 
     def meet(self, stage: str) -> list[Member]:

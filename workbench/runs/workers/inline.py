@@ -5,8 +5,6 @@ import functools
 import os
 import signal
 import sys
-import warnings
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -17,14 +15,13 @@ from workbench.devices.processes import python_command
 from workbench.errors import RunFailed
 from workbench.runs.control import steering
 from workbench.runs.control.command_queue import CommandQueue
-from workbench.runs.directory import hangs
 from workbench.runs.directory.locks import Lock
 from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.local_mesh import local_mesh
 from workbench.runs.loop.loop import Loop
 from workbench.runs.placement import Placement, resolve_placement
 from workbench.runs.watchdog.escapes import Exit, Interrupt, Outcome, Stalled
-from workbench.runs.watchdog.watchdog import Escape, Watchdog
+from workbench.runs.watchdog.watchdog import Watchdog
 from workbench.runs.workers import supervisor
 from workbench.runs.workers.failures import reporting_failure
 from workbench.runs.workers.group import Group
@@ -48,51 +45,21 @@ def _hand_over(run: RunDirectory, mesh: Mesh, owner: Lock, outcome: Outcome, ter
     os.execv(sys.executable, python_command("workbench", "follow", str(run.path)))
 
 
-def _goes_on_after(stalled: Stalled) -> bool:
-    if stalled.outcome == "failed":
-        raise RunFailed(str(stalled)) from None
-    if stalled.outcome == "stopped":
-        return False
-    if stalled.on_devices:
-        raise RunFailed(
-            f"{stalled} This process's devices may stay blocked, so it cannot try again. Restart Python before you use "
-            "JAX here. run.resume() trains in workers, which restart by themselves."
-        ) from None
-    warnings.warn(f"{stalled} {supervisor.RESTARTING}", stacklevel=6)
-    return True
-
-
-def _train_with_retries(
-    run: RunDirectory, mesh: Mesh, progress: bool, make_escape: Callable[[], contextlib.AbstractContextManager[Escape]]
-) -> Loop:
-    while True:
-        until = run.written_status().until
-        with make_escape() as escape:
+def _train_on(run: RunDirectory, mesh: Mesh, until: int | None, progress: bool, owns_process: bool) -> None:
+    with run.lock("owner") as owner, run.lock("writer"), reporting_failure(run, final=True):
+        CommandQueue(run).begin()
+        run.set_state("starting", launcher="inline", until=until)
+        hand_over = functools.partial(_hand_over, run, mesh, owner)
+        way_out = contextlib.nullcontext(Exit(run, 0, hand_over)) if owns_process else Interrupt(run)
+        with way_out as escape, jax.set_mesh(None):
             watchdog = Watchdog(run, 0, 1, escape)
             loop = Loop(Group(run), watchdog, until, idle_seconds=0, progress=progress)
             try:
                 with watchdog:
                     loop.train(mesh)
-                return loop
             except Stalled as stalled:
-                if not _goes_on_after(stalled):
-                    return loop
-        run.set_state("starting", supervisor.RESTARTING)
-
-
-def _train_on(run: RunDirectory, mesh: Mesh, until: int | None, progress: bool, owns_process: bool) -> None:
-    with run.lock("owner") as owner, run.lock("writer"), reporting_failure(run, final=True):
-
-        def make_escape() -> contextlib.AbstractContextManager[Escape]:
-            if owns_process:
-                return contextlib.nullcontext(Exit(run, 0, functools.partial(_hand_over, run, mesh, owner)))
-            return Interrupt(run)
-
-        CommandQueue(run).begin()
-        hangs.forget_dumps(run.path)
-        run.set_state("starting", launcher="inline", until=until)
-        with jax.set_mesh(None):
-            loop = _train_with_retries(run, mesh, progress, make_escape)
+                if stalled.outcome == "failed":
+                    raise RunFailed(str(stalled)) from None
     if loop.signal:
         signal.raise_signal(loop.signal)
 

@@ -14,6 +14,7 @@ from workbench.devices import cluster
 from workbench.disk import write_atomically
 from workbench.errors import RunFailed
 from workbench.runs.directory.locks import BEAT_SECONDS, is_flocked, take_flock
+from workbench.runs.watchdog.clock import AwakeClock
 
 STAGES = ("start", "verify the data and checkpoint", "restore and compile")
 Member = dict[str, Any]
@@ -84,7 +85,8 @@ class RollCall:
     def _wait_for_all(self, stage: str) -> dict[int, Member]:
         """Waits for as long as each missing member's heart beats."""
         number = STAGES.index(stage)
-        deadlines = dict.fromkeys(range(self._size), time.monotonic() + self._patience)
+        clock = AwakeClock()
+        deadlines = dict.fromkeys(range(self._size), clock.now() + self._patience)
         beats = dict[int, int]()
         arrived = dict[int, Member]()
         while deadlines:
@@ -98,8 +100,8 @@ class RollCall:
                     arrived[rank] = record
                     del deadlines[rank]
                 elif has_beaten:
-                    deadlines[rank] = time.monotonic() + max(self._patience, 4 * BEAT_SECONDS)
-            now = time.monotonic()
+                    deadlines[rank] = clock.now() + max(self._patience, 4 * BEAT_SECONDS)
+            now = clock.now()
             if silent := [str(rank) for rank, deadline in deadlines.items() if now > deadline]:
                 raise RunFailed(
                     f"Worker {', '.join(silent)} of {self._size} did not {stage} within {self._patience:g} s of any "

@@ -23,6 +23,7 @@ from workbench.runs.directory.locks import Lock
 from workbench.runs.directory.logs import last_error
 from workbench.runs.directory.run_directory import ACTIVE, WAITING, RunDirectory
 from workbench.runs.placement import Placement
+from workbench.runs.watchdog.clock import AwakeClock
 from workbench.runs.workers.pulse import Pulse
 from workbench.runs.workers.relaunch import REHEARSE, Relaunch
 
@@ -46,8 +47,8 @@ def _forget_absences(run: RunDirectory) -> None:
 def claim(run: RunDirectory, placement: Placement, until: int | None) -> Iterator[Lock]:
     """Takes the run for a supervisor. From here on it reads as starting, for as long as the lock is held."""
     with run.lock("owner") as lock:
-        run.lock("writer").close()  # a worker may outlive its supervisor for a moment
-        CommandQueue(run).begin()
+        with run.lock("writer"):  # a worker may outlive its supervisor for a moment
+            CommandQueue(run).begin()
         _forget_absences(run)
         run.set_state("starting", launcher="local", until=until, capacity=None, **placement.as_status())
         yield lock
@@ -60,7 +61,6 @@ def spawn(run: RunDirectory, placement: Placement, until: int | None) -> None:
 
 def start_process(run: RunDirectory, placement: Placement, owner: Lock) -> None:
     """Starts a supervisor in a session of its own, so that it outlives the caller. It inherits the `owner` lock."""
-    hangs.forget_dumps(run.path)
     command = python_command(__name__, str(run.path), json.dumps(placement.as_status()))
     with (run.folder("logs") / "supervisor.log").open("wb") as log:
         process = subprocess.Popen(
@@ -83,7 +83,8 @@ class Supervisor:
         self._relaunch: Relaunch | None = None
         self._log_starts: dict[int, int] = {}
         self._terminated = False
-        self._unstopped_at = time.monotonic()  # when it was last seen that nobody wants the run stopped
+        self._clock = AwakeClock()
+        self._unstopped_at = self._clock.now()  # when it was last seen that nobody wants the run stopped
         self._failures = 0
         self._newest = run.store.steps()[-1:]
 
@@ -169,11 +170,11 @@ class Supervisor:
     def _wait_for_capacity(self) -> int:
         """Returns how many workers to launch, once they reach the minimum, or 0 if the run should end."""
         each = self._per_process or 1
-        deadline = time.monotonic() + self._elastic.timeout_seconds
+        deadline = self._clock.now() + self._elastic.timeout_seconds
         least = min(self._elastic.min_devices or sys.maxsize, each * self._placement.processes)
         while not self._terminated and (available := self._available()) * each < least:
             message = self._run.note_wait(least, available * each)
-            if time.monotonic() > deadline:
+            if self._clock.now() > deadline:
                 raise RunFailed(
                     f"Only {available * each} of {least} devices came back within {self._elastic.timeout_seconds:g} s. "
                     "Resume on fewer, or lower elastic.min_devices."
@@ -227,11 +228,10 @@ class Supervisor:
         """Runs one group to its end. Returns how a worker was lost, or None if the group ended by agreement."""
         began = time.time()
         launch = uuid.uuid4().hex
-        hangs.forget_dumps(self._run.path)
-        self._unstopped_at = time.monotonic()
+        self._unstopped_at = self._clock.now()
         mesh, each = self._announce_group(size)
         self._workers = [self._launch(rank, size, launch, mesh, each) for rank in range(size)]
-        self._pulses = [Pulse(self._run, rank, worker.pid) for rank, worker in enumerate(self._workers)]
+        self._pulses = [Pulse(self._run, rank, worker.pid, self._clock) for rank, worker in enumerate(self._workers)]
         regroup = None
         try:
             while any(worker.poll() is None for worker in self._workers):
@@ -277,10 +277,13 @@ class Supervisor:
         self._placement = Placement(str(status.mesh), devices, processes)
         return processes > size and available == processes
 
+    def _is_stopping(self) -> bool:
+        return bool(self._terminated or self._queue.stops() or self._run.written_status().state == "stopped")
+
     def _is_stop_overdue(self) -> bool:
-        if not (self._terminated or self._queue.stops() or self._run.written_status().state == "stopped"):
-            self._unstopped_at = time.monotonic()
-        return time.monotonic() > self._unstopped_at + self._run.config.stop_limit + _STOP_MARGIN_SECONDS
+        if not self._is_stopping():
+            self._unstopped_at = self._clock.now()
+        return self._clock.now() > self._unstopped_at + self._run.config.stop_limit + _STOP_MARGIN_SECONDS
 
     def _explain_exit(self, rank: int, code: int, began: float) -> str:
         errors = [e["message"] for e in self._run.events.read() if e["event"] == "error" and e["time"] > began]
@@ -294,6 +297,9 @@ class Supervisor:
             return "The workers had not stopped within elastic.stop_timeout_seconds, and were killed."
         if self._available() < len(self._workers):
             return f"Worker {len(self._workers) - 1} was taken away."
+        if all(pulse.is_suspended for pulse in self._pulses) and not self._is_stopping():
+            for pulse in self._pulses:  # no worker is kept waiting, so none counts as frozen
+                pulse.excuse()
         codes = [worker.poll() for worker in self._workers]
         if any(codes) and (hang := self._run.find_hang()):
             return hang.message

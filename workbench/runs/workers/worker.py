@@ -121,7 +121,6 @@ def work(
             patience = config.elastic.heartbeat_seconds if elastic else 0.5  # the last group may still be saving
             for role in ("writer",) if supervised else ("owner", "writer"):
                 stack.enter_context(run.lock(role, patience))
-            hangs.forget_dumps(run.path)
             if not supervised:
                 CommandQueue(run).begin(same_launch=elastic and run.written_status().state in ("starting", "running"))
                 run.set_state("starting", launcher="torchrun" if elastic else "external", until=until)

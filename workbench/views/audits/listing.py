@@ -9,6 +9,7 @@ from workbench.audits.report import Report
 from workbench.audits.rows import Row, rows_of, size_text
 from workbench.audits.source_lines import Frame
 from workbench.units import format_seconds
+from workbench.urls import hide_secrets
 
 CONTEXT_LINES = 5
 MAX_LINE_LENGTH = 200
@@ -44,7 +45,9 @@ def _lines(file: str, rows: dict[int, list[Row]]) -> list[Line]:
         if lines and source and number > lines[-1].number + 1:
             lines.append(Line(0, "⋮"))
         text = source[number - 1] if 0 < number <= len(source) else "(the source is not on this machine)" * bool(number)
-        lines.append(Line(number, text.rstrip().expandtabs()[:MAX_LINE_LENGTH], tuple(rows.get(number, ()))))
+        lines.append(
+            Line(number, hide_secrets(text).rstrip().expandtabs()[:MAX_LINE_LENGTH], tuple(rows.get(number, ())))
+        )
     return lines
 
 
