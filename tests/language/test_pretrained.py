@@ -138,7 +138,7 @@ def test_two_sets_of_weights_are_refused_but_a_run_keeps_those_that_it_has(tmp_p
     weight_map = dict.fromkeys(load_file(exported / shard), shard)
     (exported / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     with pytest.raises(wb.WorkbenchError, match="has two sets of weights"):
-        create(tmp_path / "another", exported)
+        wb.Run.create(tmp_path / "another", tuning(tmp_path, exported))
     params = first_params(run)
     assert_same_state(params, uninterrupted().restore().params)
     released = load_weights(run.config.override({"model.revision": None}).model, params)

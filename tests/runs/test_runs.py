@@ -20,7 +20,7 @@ def test_resumed_on_the_same_mesh_is_bit_for_bit(tmp_path):
     run = wb.Run.open(tmp_path)
     assert_same_losses(run, uninterrupted(8), tolerance=0)
     assert_same_state(run.restore(), uninterrupted(8).restore())
-    assert run.checkpoints == [25, 40, 60]
+    assert run.checkpoints == [20, 25, 40, 60]
 
 
 @pytest.mark.thorough

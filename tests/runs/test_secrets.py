@@ -77,7 +77,8 @@ def test_a_planted_secret_is_in_no_byte_that_is_written_or_printed(tmp_path):
         command("train", "tiny", "written/run", *settings, f"checkpoint.remote={written}/mirror", "--processes=1")
         command("fork", "written/run", "written/fork", "train.steps=6")
         command("resume", "written/fork", "--devices=1")
-        command("sweep", "tiny", "written/sweep", *settings[1:], f"data.url={url},{url}2", "--devices=1")
+        same_file = url.replace("/corpus", "/./corpus")
+        command("sweep", "tiny", "written/sweep", *settings[1:], f"data.url={url},{same_file}", "--devices=1")
 
         (tmp_path / "my_keys.py").rename(tmp_path / "elsewhere")
         lacks = command("fetch", written / "mirror", "written/fetched", "--step=2")

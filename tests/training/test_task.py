@@ -94,6 +94,15 @@ own_schedule, follows_the_cooldown = with_a_rate(False), with_a_rate(True)
 def wide(config, mesh):
     return wb.Task(lambda key: {"seen": np.int64(2**40)}, lambda s, x, key: (s, {"loss": 1.0}), lambda step: np.ones(4))
 
+def many_metrics(config, mesh):
+    names = ["top 1", "top_1", *(f"a metric with a long name, of which this is number {n}" for n in range(1500))]
+
+    def step(state, batch, key):
+        return state, {"loss": state} | {name: state + number for number, name in enumerate(names)}
+
+    return wb.Task(lambda key: np.float32(0), step, lambda step: np.zeros(1))
+
+
 def on_the_devices(config, mesh):
     return simple()(config, mesh)
 
@@ -186,15 +195,6 @@ def test_it_is_resized_profiled_paused_and_shared_among_processes(create, tmp_pa
     assert_same_losses(run, reference)
     with pytest.raises(wb.WorkbenchError, match="this one is stopped"):
         run.profile()
-
-
-def many_metrics(config, mesh):
-    names = ["top 1", "top_1", *(f"a metric with a long name, of which this is number {n}" for n in range(1500))]
-
-    def step(state, batch, key):
-        return state, {"loss": state} | {name: state + number for number, name in enumerate(names)}
-
-    return wb.Task(lambda key: np.float32(0), step, lambda step: np.zeros(1))
 
 
 def test_metrics_keep_their_names_and_a_long_row_is_found(create):

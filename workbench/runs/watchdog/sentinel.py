@@ -92,7 +92,7 @@ def _keep_watch(folder: str, rank: int, dump: str, descriptor: int) -> None:
         os.truncate(dump, 0)
         worker.send_signal(_DUMP)
         time.sleep(_DUMP_SECONDS)
-        from workbench.runs.watchdog.escapes import report_locked_call
+        from workbench.runs.watchdog.outcomes import report_locked_call
 
         report_locked_call(folder, rank, step)
     finally:

@@ -20,7 +20,8 @@ from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.local_mesh import local_mesh
 from workbench.runs.loop.loop import Loop
 from workbench.runs.placement import Placement, resolve_placement
-from workbench.runs.watchdog.escapes import Exit, Interrupt, Outcome, Stalled
+from workbench.runs.watchdog.escapes import Exit, Interrupt, Stalled
+from workbench.runs.watchdog.outcomes import Outcome
 from workbench.runs.watchdog.watchdog import Watchdog
 from workbench.runs.workers import supervisor
 from workbench.runs.workers.failures import reporting_failure

@@ -22,7 +22,8 @@ from workbench.runs.directory import hangs
 from workbench.runs.directory.run_directory import LOCAL_LOCKS, RunDirectory
 from workbench.runs.loop.loop import Loop
 from workbench.runs.placement import virtual_devices
-from workbench.runs.watchdog.escapes import Exit, Outcome
+from workbench.runs.watchdog.escapes import Exit
+from workbench.runs.watchdog.outcomes import Outcome
 from workbench.runs.watchdog.watchdog import Watchdog
 from workbench.runs.workers import occupancy
 from workbench.runs.workers.failures import reporting_failure
