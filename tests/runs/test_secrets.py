@@ -11,7 +11,7 @@ import sys
 import threading
 
 import pytest
-from helpers import cli
+from helpers import assert_same_losses, cli
 
 import workbench as wb
 from workbench import urls
@@ -97,7 +97,7 @@ def test_a_planted_secret_is_in_no_byte_that_is_written_or_printed(tmp_path):
     printed.append(subprocess.check_output(script, cwd=tmp_path, env=environment, stderr=subprocess.STDOUT, text=True))
     assert [text for text in printed if SECRET in text] == [] and files_with(SECRET, written) == []
     assert files_with("assert my_keys.KEY", written / "mirror"), "the file that the config names is mirrored"
-    assert list(wb.Run.open(written / "fetched").metrics().loss) == list(wb.Run.open(written / "run").metrics().loss)
+    assert_same_losses(wb.Run.open(written / "fetched"), wb.Run.open(written / "run"))
 
 
 def test_an_imported_file_is_checked_for_edits_but_only_by_the_task_that_imports_it(tmp_path):
