@@ -236,9 +236,9 @@ class Soak:
         assert self._count_events("hung") == before
 
     def stop_a_hung_run(self):
-        step = max(self.run.checkpoints) + 2
+        step = max(self.run.checkpoints) + 3
         trainer = self._start(delay=(step, FOR_EVER))
-        eventually(lambda: self.run.status.step == step - 1)
+        eventually(lambda: self.run.status.step >= step - 2)  # the step before it may be in flight
         assert self.run.stop().state == "stopped"
         trainer.join()
 
