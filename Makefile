@@ -17,7 +17,7 @@ QUICK_COMPILE := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disabl
   --xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 QUICK_NOTEBOOKS := $(wildcard notebooks/0[12]_*.ipynb)
 # What depends most on JAX's version.
-SAMPLE := tests/audits tests/sharding tests/model tests/compat tests/checkpoints/test_foreign.py
+SAMPLE := tests/programs tests/sharding tests/lm/model tests/migrate tests/runs/checkpoints/test_foreign.py
 
 .PHONY: demo lab test test-thorough test-slow test-longest test-transformers test-notebooks test-suggestions \
   test-sample lint docs docs-site
@@ -49,8 +49,8 @@ test-longest: $(GPU_COMPILER)
 # The extra `hf` and the newest transformers in one environment, as a user has them. That takes tokenizers below 1.0.
 test-transformers: $(TOOLS)/.workbench-installed | $(TOOLS)/llama.cpp
 	$(QUICK_COMPILE) $(TOOLS)/bin/python -m pytest -q -m 'transformers or not slow and not thorough' \
-	  tests/language/test_transformers.py tests/language/test_fine_tuning_oracles.py tests/data/test_documents.py
-	$(QUICK_COMPILE) $(TOOLS)/bin/python -m pytest -q tests/compat/test_released.py -k documents
+	  tests/lm/test_transformers.py tests/lm/test_fine_tuning_oracles.py tests/lm/data/test_documents.py
+	$(QUICK_COMPILE) $(TOOLS)/bin/python -m pytest -q tests/migrate/test_released.py -k documents
 
 test-notebooks: $(GPU_COMPILER)
 	$(NBVAL) $(filter-out $(QUICK_NOTEBOOKS),$(wildcard notebooks/*.ipynb))

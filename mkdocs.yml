@@ -66,5 +66,6 @@ nav:
       - CHANGELOG.md
   - Design:
       - docs/architecture.md
+      - docs/internals.md
       - docs/estimates.md
       - docs/performance.md

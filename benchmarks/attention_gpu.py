@@ -13,10 +13,10 @@ import pandas as pd
 from timing import machine, race
 
 import workbench as wb
-from workbench.audits.audit import read_compiled
 from workbench.devices.hardware import chip_of
-from workbench.language.language_model import LanguageModel
-from workbench.model.attention import blockwise, fused, kernel_choice, plain
+from workbench.lm.language_model import LanguageModel
+from workbench.lm.model.attention import blockwise, fused, kernel_choice, plain
+from workbench.programs.audit import read_compiled
 
 ONE_BILLION = {"layers": 16, "width": 2048, "heads": 32, "kv_heads": 8, "mlp_width": 8192, "tie_embeddings": True}
 FORMS = {

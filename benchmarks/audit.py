@@ -11,8 +11,8 @@ import maxtext_step
 import pandas as pd
 
 import workbench as wb
-from workbench.audits import stages
-from workbench.audits.rows import unused_bytes
+from workbench.programs import stages
+from workbench.programs.rows import unused_bytes
 
 LEVELS = {"default": None, "O1": {"optimization_level": jax.CompilerEffortLevel.O1}}
 SMALLEST_WEIGHT = 4096 * 1024  # elements; the only other gather is of the tokens

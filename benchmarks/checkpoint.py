@@ -19,11 +19,11 @@ from jax.sharding import PartitionSpec as P
 from orbax.checkpoint import v1 as ocp
 
 import workbench as wb
-from workbench.checkpoints.arrays import Saver
-from workbench.checkpoints.peers import Peers
-from workbench.checkpoints.store import CheckpointStore
 from workbench.devices import cluster, runtime
 from workbench.disk import flush
+from workbench.runs.checkpoints.arrays import Saver
+from workbench.runs.checkpoints.store import CheckpointStore
+from workbench.runs.group import Group
 
 LEAF = (4096, 8192)  # 134 MB in float32
 
@@ -63,7 +63,7 @@ def work(options: argparse.Namespace) -> None:
     state = make_state(options.gigabytes)
     root = options.directory / "work"
     store = CheckpointStore(root, "benchmark")
-    saver = Saver(store, Peers(rank, size))
+    saver = Saver(store, Group(rank, size))
     contenders = {
         "Orbax": lambda turn: time_orbax(state, root / f"orbax-{turn}"),
         "ours": lambda turn: time_ours(state, saver, store, turn),

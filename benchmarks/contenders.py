@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import workbench as wb
-from workbench.audits.audit import read_compiled
+from workbench.programs.audit import read_compiled
 
 
 def llama(name: str, mesh: dict[str, int], layers: int | None = None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import pandas as pd
 
 import workbench as wb
 from workbench.devices.hardware import CHIPS
-from workbench.language.estimate.predictions import Formulas, predict
+from workbench.lm.estimate.predictions import Formulas, predict
 
 MODELS = {
     "1b": {"layers": 16, "width": 2048, "mlp_width": 8192, "tie_embeddings": True},

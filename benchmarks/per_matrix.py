@@ -14,8 +14,8 @@ from jax.sharding import PartitionSpec as P
 from timing import machine, race
 
 import workbench as wb
-from workbench.language.optimizer import dimension_numbers
-from workbench.model.blueprint import Blueprint
+from workbench.lm.model.abstract import AbstractModel
+from workbench.lm.optimizer import dimension_numbers
 
 HERE = Path(__file__).parent
 SOAP = runpy.run_path(str(HERE.parent / "notebooks/soap.py"))
@@ -64,7 +64,7 @@ def for_h100s() -> None:
     config = wb.load_config("llama-8b", {"optimizer.factory": "soap.py:build"})
     _, state, _ = wb.train_step(config, wb.make_mesh("fsdp=64", hardware="h100"))
     print(f"Llama-8B on 64 H100s: {wb.layout(state).bytes_per_device / 2**30:.2f} GiB of state with the parameters")
-    axes = {name: each for name, each in dimension_numbers(Blueprint(config.model))["layers"].items() if each}
+    axes = {name: each for name, each in dimension_numbers(AbstractModel(config.model))["layers"].items() if each}
     matrices = {name: state.params["layers"][name] for name in axes}
     shardings = {name: x.sharding for name, x in matrices.items()}
     contenders = {

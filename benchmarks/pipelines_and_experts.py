@@ -6,7 +6,7 @@ import time
 import pandas as pd
 
 import workbench as wb
-from workbench.config.sections import Config
+from workbench.runs.config import Config
 
 CASES = {
     "dense": ("llama-8b", "fsdp=64", 1),

@@ -19,11 +19,11 @@ from pathlib import Path
 import numpy as np
 
 import workbench as wb
-from workbench.data import corpus
-from workbench.data.text import cache, streaming, tokenizer_files
-from workbench.data.text.documents import Source
-from workbench.data.text.encoders import HuggingFace
-from workbench.language import pinned_data
+from workbench.lm import inputs
+from workbench.lm.data import corpus
+from workbench.lm.data.text import cache, streaming, tokenizer_files
+from workbench.lm.data.text.documents import Source
+from workbench.lm.data.text.encoders import HuggingFace
 
 DOCUMENT_CHARACTERS = 4000
 
@@ -48,7 +48,7 @@ def peak_megabytes() -> float:
 
 def speed(folder: Path, name: str, megabytes: int) -> None:
     """Ours goes from a JSON Lines file to a finished cache entry. The library is given strings in memory."""
-    from workbench.compat import tokenizer_versions
+    from workbench.lm.data.text import tokenizer_versions
 
     tokenizer_files.copy_tokenizer(name, folder / "tokenizer")
     file = folder / "tokenizer" / "tokenizer.json"
@@ -95,7 +95,7 @@ def create_and_open(folder: Path, overrides: dict) -> None:
     run = create(folder / "run", config)
     created = time.perf_counter()
     print(f"create: {created - began:.1f} s, peak {peak_megabytes():.0f} MB")
-    pinned_data.open_batches(run.files).train(1, np.arange(512))
+    inputs.open_batches(run.files.view()).train(1, np.arange(512))
     print(f"open, and read 512 rows: {time.perf_counter() - created:.1f} s, peak {peak_megabytes():.0f} MB")
 
 

@@ -14,8 +14,8 @@ import pandas as pd
 from jax.sharding import PartitionSpec as P
 
 import workbench as wb
-from workbench.audits.report import Report
-from workbench.model.attention import fused
+from workbench.lm.model.attention import fused
+from workbench.programs.report import Report
 
 ROWS = 256
 

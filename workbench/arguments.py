@@ -92,6 +92,12 @@ def check_path(name: str, value: Any) -> None:
         raise wrong_type(name, "a path", value)
 
 
+def absolute_path(name: str | os.PathLike[str]) -> str:
+    """Returns a path that is the same from any folder. A link keeps its own name if only that has the suffix."""
+    path = expand_home(name)
+    return str(path.resolve() if path.resolve().suffix == path.suffix else path.parent.resolve() / path.name)
+
+
 def expand_home(path: str | os.PathLike[str]) -> Path:
     """Expands a leading `~` as a shell does: a name such as `~draft`, which is no user's, stays as it is."""
     return Path(os.path.expanduser(path))

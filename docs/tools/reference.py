@@ -18,15 +18,17 @@ import typer
 import yaml
 
 import workbench as wb
-from workbench.allreduce.record import AllReduceRecord
-from workbench.audits.report import Report
 from workbench.cli import app
-from workbench.config.model import RopeScaling
-from workbench.config.sections import Config
-from workbench.language.estimate.result import Estimate
-from workbench.language.shown_batch import ShownBatch
-from workbench.runs.directory.run_directory import Status
+from workbench.lm.config import LanguageConfig
+from workbench.lm.estimate.result import Estimate
+from workbench.lm.model.config import RopeScaling
+from workbench.lm.shown_batch import ShownBatch
+from workbench.programs.report import Report
+from workbench.runs.directory.status import Status
+from workbench.runs.record import Position
 from workbench.runs.sweeps.results import Sweep
+from workbench.runs.task import Fork, RunView, Snapshot
+from workbench.sharding.all_reduce.record import AllReduceRecord
 from workbench.sharding.layout import ArrayLayout, TreeLayout
 from workbench.sharding.reshard.plan import ReshardPlan
 
@@ -38,7 +40,7 @@ SUBJECTS = {
     "Estimates": "estimate rank_meshes Hardware",
     "Optimizers": "sharded_muon scale_by_sharded_muon per_matrix MatrixAxes",
     "Runs and sweeps": "load_config Run sweep",
-    "Your own model or task": "Task Batch attention constrain Maximum",
+    "Your own model or task": "Task Config Section Key Inputs Batch attention constrain Maximum",
     "Other people's checkpoints": "inspect_checkpoint restore_checkpoint",
     "All-reduce": "all_reduce measure_all_reduce load_all_reduce load_workload",
     "Figures and widgets": "show control_panel audit_explorer reshard_explorer sizing_explorer mark",
@@ -52,12 +54,18 @@ RESULTS = {  # with their public methods
     Estimate: "off_peak step_seconds tokens_per_second bound",
     Status: "phase",
     ShownBatch: "",
+    RunView: "",
+    Position: "",
+    Fork: "",
+    Snapshot: "last_mesh restore read call",
     Sweep: "runs table over_seeds best",
     AllReduceRecord: "table fastest crossovers fit describe_fit describe_skipped hardware save",
 }
 METHODS = RESULTS | {wb.Run: " ".join(key for key in vars(wb.Run) if not key.startswith("_")), wb.Batch: "of"}
+METHODS[wb.Task] = " ".join(key for key in vars(wb.Task) if key[0] != "_" and inspect.isroutine(getattr(wb.Task, key)))
 LISTS = {"Args": "Arguments", "Attributes": "Attributes", "Raises": "Raises"}
 LONGEST_DEFAULT = 40
+SECTIONS = ["model", "data", "optimizer", "train", "checkpoint", "placement", "elastic"]
 
 
 def one_line(text: str) -> str:
@@ -106,13 +114,15 @@ def api() -> Iterator[str]:
         for name in names.split():
             yield from described(f"wb.{name}", getattr(wb, name))
     yield "## Results"
-    yield "The functions above return these. You do not construct them yourself."
+    yield "The functions above return these, or pass them to a task. You do not construct them yourself."
     for result in RESULTS:
         yield from described(result.__name__, result)
 
 
 def field_docstrings(section: type) -> dict[str, str]:
-    statements = ast.parse(inspect.getsource(section)).body[0].body
+    """Returns the docstring of each of a section's keys, those that it inherits first."""
+    owners = [owner for owner in reversed(section.__mro__) if owner.__module__.startswith("workbench")]
+    statements = [statement for owner in owners for statement in ast.parse(inspect.getsource(owner)).body[0].body]
     return {
         field.target.id: one_line(after.value.value)
         for field, after in itertools.pairwise(statements)
@@ -150,12 +160,12 @@ def key_table(prefix: str, section: type[pydantic.BaseModel]) -> str:
 
 def config() -> Iterator[str]:
     yield "## seed"
-    yield key_table("", Config)
-    for name, field in Config.model_fields.items():
-        if name != "seed":
-            yield f"## {name}"
-            yield inspect.getdoc(field.annotation)
-            yield key_table(f"{name}.", field.annotation)
+    yield key_table("", LanguageConfig)
+    for name in sorted(set(LanguageConfig.model_fields) - {"seed"}, key=SECTIONS.index):
+        section = LanguageConfig.model_fields[name].annotation
+        yield f"## {name}"
+        yield inspect.getdoc(section)
+        yield key_table(f"{name}.", section)
 
 
 def commands() -> Iterator[str]:

@@ -11,7 +11,7 @@ from stand_in_gpus import gpu_environment
 
 import workbench as wb
 from workbench.devices.gpus import share_gpus, visible_gpus
-from workbench.runs.directory.run_directory import Status
+from workbench.runs.directory.status import Status
 from workbench.runs.placement import resolve_placement
 from workbench.runs.workers import occupancy, worker
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import ROOT, assert_same_losses
 
 import workbench as wb
-from workbench.language.language_model import LanguageModel
+from workbench.lm.language_model import LanguageModel
 
 GPT = {"model.factory": f"{ROOT}/notebooks/small_gpt.py:GPT"}
 LONG_ROW = GPT | {"model.context": 16_384, "model.vocab_size": 32_768, "train.batch_size": 1}

@@ -6,7 +6,7 @@ import pytest
 from helpers import assert_same_losses
 
 import workbench as wb
-from workbench.model.blueprint import Blueprint
+from workbench.lm.model.abstract import AbstractModel
 
 SMALL = {"model.layers": 1, "model.width": 24, "model.heads": 2, "model.mlp_width": 48}
 
@@ -23,10 +23,10 @@ def test_it_keeps_to_the_budget_and_is_measured_as_shakespeare_is():
 
 def test_a_token_changes_no_earlier_logits_and_no_other_row():
     config = wb.load_config("speedrun", SMALL | {"model.layers": 2, "model.vocab_size": 65}).model
-    blueprint, random = Blueprint(config), np.random.default_rng(0)
+    abstract, random = AbstractModel(config), np.random.default_rng(0)
     # Fresh weights would hide a leak, since the convolutions, the pairs and the output projections start at zero.
-    params = jax.tree.map(lambda x: random.normal(0, 0.3, x.shape).astype(x.dtype), blueprint.params)
-    logits = jax.jit(lambda params, tokens: blueprint.apply(params, blueprint.buffers, wb.Batch.of(tokens)).values)
+    params = jax.tree.map(lambda x: random.normal(0, 0.3, x.shape).astype(x.dtype), abstract.params)
+    logits = jax.jit(lambda params, tokens: abstract.apply(params, abstract.buffers, wb.Batch.of(tokens)).values)
     tokens = random.integers(65, size=(2, config.context), dtype=np.int32)
     before = np.asarray(logits(params, tokens))
     for position in range(config.context):

@@ -1,7 +1,5 @@
 """Muon as a part among optax's: chained, injected, and taking over a state."""
 
-import pickle
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -115,13 +113,6 @@ def test_many_shapes_share_few_iterations(preconditioning):
     leaves = {str(i): (shape, P("x"), Dims()) for i, shape in enumerate(shapes)}
     plan = compare_with_optax(leaves, "x=2", steps=1, preconditioning=preconditioning)
     assert len({bucket.pool for bucket in plan.buckets}) <= MAX_POOLS
-
-
-def test_a_state_that_a_release_pickled_loads():
-    state = wb.scale_by_sharded_muon().init({"w": jnp.ones((4, 4))})
-    old = pickle.dumps(state, protocol=0).replace(b"workbench.optim.muon.", b"workbench.muon.")
-    assert b"workbench.muon." in old
-    assert_close(pickle.loads(old), state)
 
 
 def test_a_dimension_that_does_not_divide_is_replicated():

@@ -10,9 +10,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import workbench as wb
-from workbench.allreduce.record import AllReduceRecord
-from workbench.training.kind import kind_of
-from workbench.training.program import Program
+from workbench.runs.training.program import Program
+from workbench.sharding.all_reduce.record import AllReduceRecord
 
 TESTED_ELSEWHERE = {"Run", "load_config", "control_panel", "attention"}
 TAKE_ANYTHING = {"WorkbenchError", "RunFailed", "Batch", "Maximum"}
@@ -282,7 +281,7 @@ def test_a_run_that_cannot_fit_is_refused_before_anything_is_allocated(overrides
     config = wb.load_config("tiny", overrides)
     key, value = next(iter(overrides.items()))
     with pytest.raises(wb.WorkbenchError, match=f"at least .* on each device of fsdp=2.*{key}={value}"):
-        kind_of(config).build(config, wb.make_mesh("fsdp=2")).prepare()
+        Program(config, wb.make_mesh("fsdp=2")).prepare()
 
 
 def test_a_task_that_cannot_fit_is_refused_before_anything_is_allocated():

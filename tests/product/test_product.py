@@ -4,19 +4,18 @@ import graphlib
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 
 import grimp
 import nbformat
 import papermill
-import psutil
 import pytest
 import reference
-from helpers import ROOT, assert_same_losses, eventually, uninterrupted
+from helpers import ROOT, assert_same_losses, uninterrupted
 
 import workbench as wb
+from workbench.runs import config
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -126,19 +125,35 @@ print(wb.__file__, *(c.source for c in wb.audit(*wb.train_step("tiny", "fsdp=8")
     assert printed.startswith(str(site)) and "layer.py:" in printed and "exchange.py:" in printed
 
 
-@pytest.mark.slow
-def test_a_sweep_survives_an_interruption_and_a_failed_point(tmp_path):
-    command = [sys.executable, ROOT / "notebooks/sweep.py", tmp_path, "--optimizers", "muon", "--meshes", "fsdp=1"]
-    with psutil.Popen([*command, "--learning-rates", "5e-3"]) as sweep:
-        eventually((tmp_path / "muon-0.005-fsdp=1/checkpoints/20").exists)
-        for process in [sweep, *sweep.children(recursive=True)]:
-            process.send_signal(signal.SIGKILL)
-    run = wb.Run.open(tmp_path / "muon-0.005-fsdp=1")
-    first_rows = run.metrics()[:20]
-    again = subprocess.run([*command, "--learning-rates", "1e30", "5e-3"], capture_output=True, text=True)
-    assert again.returncode == 1 and "failed: Step" in again.stdout and "0.005-fsdp=1: finished" in again.stdout
-    assert list(run.metrics().time[:20]) == list(first_rows.time), "it went on, and did not start over"
-    assert_same_losses(run, uninterrupted(), tolerance=0)
+CORE_ALONE = """
+import sys
+for name in ("flax", "orbax", "IPython", "ipywidgets", "jupyterlab", "ipykernel", "papermill"):
+    sys.modules[name] = None
+import jax, jax.numpy as jnp, workbench as wb
+from jax.sharding import NamedSharding, PartitionSpec as P
+
+wb.setup(4)
+mesh = wb.make_mesh("x=4", explicit=False)
+weight = jax.device_put(jnp.ones((64, 64)), NamedSharding(mesh, P("x")))
+reshard = wb.plan_reshard((64, 64), P("x"), P(None, "x"), mesh)
+muon = wb.sharded_muon(0.1, shardings={"w": weight.sharding})
+update = jax.jit(lambda w: muon.update({"w": w}, muon.init({"w": w}), {"w": w})[0])
+report = wb.audit(update, weight)
+assert report.flops and update(weight)["w"].shape == (64, 64) and wb.diagnose(update, weight) is not None
+for thing in (mesh, weight, wb.layout({"w": weight}), reshard, muon.plan({"w": weight}), report):
+    assert wb.show(thing).axes
+print(*(name for name in sys.modules if name.startswith("workbench.")))
+"""
+
+
+def test_the_core_works_without_flax_orbax_and_jupyter_and_loads_no_other_part():
+    loaded = subprocess.run([sys.executable, "-c", CORE_ALONE], stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "workbench.programs" in loaded and not re.search(r"workbench\.(runs|lm|migrate)", loaded)
+
+
+def test_runs_name_the_language_model_only_as_the_default_task():
+    texts = (path.read_text("utf-8") for path in (ROOT / "workbench/runs").rglob("*.py"))
+    assert [name for text in texts for name in re.findall(r"workbench\.lm[\w.:]*", text)] == [config.DEFAULT_TASK]
 
 
 def test_private_parts_of_other_libraries_are_used_only_in_compat():

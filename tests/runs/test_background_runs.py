@@ -11,8 +11,7 @@ from helpers import LONG, assert_same_losses, cli, eventually, long_reference, p
 from regression import assert_numpys_losses
 
 import workbench as wb
-from workbench.runs.control.command_queue import CommandQueue
-from workbench.runs.control.commands import Command
+from workbench.runs.commands import Command, CommandQueue
 
 pytestmark = pytest.mark.thorough
 

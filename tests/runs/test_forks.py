@@ -5,14 +5,14 @@ import pytest
 from helpers import cli, uninterrupted
 
 import workbench as wb
-from workbench.language.pinned_data import open_batches
-from workbench.optim.schedule import learning_rate
+from workbench.lm.inputs import open_batches
+from workbench.runs.schedule import learning_rate
 
 
 def test_a_cooldown_goes_from_the_present_rate_to_the_final_one(tmp_path):
     parent = uninterrupted()
     cooled = parent.fork(tmp_path, step=20, cooldown=10)
-    assert cooled.parent == {"id": parent.files.record["id"], "directory": str(parent.directory), "step": 20}
+    assert cooled.parent == {"id": parent.files.record.id, "directory": str(parent.directory), "step": 20}
     assert cooled.train(devices=1, progress=False).step == 30
     present = parent.metrics().learning_rate[20]
     np.testing.assert_allclose(cooled.metrics().learning_rate[20:], np.linspace(present, 5e-4, 11)[:-1], rtol=1e-5)
@@ -38,7 +38,7 @@ def test_a_finished_run_says_how_to_extend_it_and_that_works(tmp_path):
 @pytest.mark.parametrize("batch_size", [4, 16])
 def test_a_fork_with_another_batch_size_goes_on_from_the_next_window(tmp_path, batch_size):
     fork = uninterrupted().fork(tmp_path, step=20, overrides={"train.batch_size": batch_size})
-    ours, parents = open_batches(fork.files), open_batches(uninterrupted().files)
+    ours, parents = open_batches(fork.files.view()), open_batches(uninterrupted().files.view())
     rows = np.concatenate([ours.train(21 + i, np.arange(batch_size)) for i in range(32 // batch_size)])
     np.testing.assert_array_equal(rows, np.concatenate([parents.train(21 + i, np.arange(8)) for i in range(4)]))
 

@@ -11,7 +11,7 @@ from regression import assert_numpys_losses
 
 import workbench as wb
 from workbench.devices.cluster import free_port
-from workbench.runs.workers.group import Group
+from workbench.runs.workers.roll_call import RollCall
 
 
 def test_a_host_that_never_arrives(live):
@@ -30,15 +30,13 @@ def test_a_host_with_other_settings(live):
     assert all("Worker 1 has another config" in worker.communicate(timeout=60)[1] for worker in workers)
 
 
-def test_a_worker_that_lingers_from_a_lost_group_does_not_count_as_present(live):
-    files = live(elastic__timeout_seconds=0.3).files
-    fresh, lingering = Group(files, 0, 2), Group(files, 1, 2)
-    lingering.enrol("", None, [], wait=False)
-    with pytest.raises(wb.RunFailed, match="Worker 0 of 2"):
-        lingering.meet("restore and compile")
-    fresh.enrol("", None, [], wait=False)
+def test_a_worker_that_lingers_from_a_lost_group_does_not_count_as_present(tmp_path):
+    fresh, lingering = (RollCall(tmp_path, rank, 2, patience=0.3) for rank in range(2))
+    lingering.enrol("", None, [])
+    lingering.note_joined()
+    fresh.enrol("", None, [])
     with pytest.raises(wb.RunFailed, match="Worker 1 of 2 did not start"):
-        fresh.meet("start")
+        fresh.meet()
 
 
 def detecting_worker(run, found, *options):

@@ -14,10 +14,11 @@ from trial_store import SECRET, Store, contents, create, publish, steps_at, trai
 import workbench as wb
 from workbench.cli.arguments import parse_overrides
 from workbench.errors import WorkbenchError
-from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.mirror import layout, mirroring, uploads
 from workbench.runs.mirror.fetching import fetch
-from workbench.runs.mirror.mirroring import Mirroring, check_remote, describe_mirror, mirrored_step
+from workbench.runs.mirror.mirror_state import describe_mirror, mirrored_step
+from workbench.runs.mirror.mirroring import Mirroring, check_remote
+from workbench.runs.opening import open_run
 
 
 def test_the_mirror_catches_up_prunes_only_its_own_and_gives_back_the_run(tmp_path):
@@ -37,7 +38,7 @@ def test_the_mirror_catches_up_prunes_only_its_own_and_gives_back_the_run(tmp_pa
 
     before = contents(tmp_path / "mirror")
     for step in (None, 3):
-        copy = RunDirectory(fetch(url, tmp_path / f"copy-{step}", step))
+        copy = open_run(fetch(url, tmp_path / f"copy-{step}", step))
         step = step or 7
         assert contents(copy.store.folder(step)) == contents(run.store.folder(step))
         assert copy.metrics.read() == [row for row in run.metrics.read() if row["step"] <= step]
@@ -53,12 +54,12 @@ def test_one_run_and_one_copy_of_it_may_write(tmp_path, trial):
     train(original, 1)
     with pytest.raises(WorkbenchError, match="mirror of another run"):
         check_remote(original.config, "another id")
-    check_remote(original.config, original.record["id"])
-    stale = RunDirectory(fetch(trial, tmp_path / "stale"))
-    original = RunDirectory(original.path.rename(tmp_path / "moved"))
+    check_remote(original.config, original.record.id)
+    stale = open_run(fetch(trial, tmp_path / "stale"))
+    original = open_run(original.path.rename(tmp_path / "moved"))
     live = Mirroring(original)
     eventually(lambda: layout.Mirror(trial).claim().number == 2, 20)
-    looked_at = RunDirectory(fetch(trial, tmp_path / "looked-at"))
+    looked_at = open_run(fetch(trial, tmp_path / "looked-at"))
     publish(original, 2, live)
     eventually(lambda: mirrored_step(original) == 2, 20)
 
@@ -74,8 +75,8 @@ def test_one_run_and_one_copy_of_it_may_write(tmp_path, trial):
     assert_refused(early, "another run")
     assert_refused(stale)
     assert_refused(looked_at)
-    first, second = (RunDirectory(fetch(trial, tmp_path / name)) for name in ("first", "second"))
-    copied = RunDirectory(shutil.copytree(first.path, tmp_path / "copied"))
+    first, second = (open_run(fetch(trial, tmp_path / name)) for name in ("first", "second"))
+    copied = open_run(shutil.copytree(first.path, tmp_path / "copied"))
     train(first, 3)
     assert_refused(second)
     assert_refused(copied)
@@ -130,7 +131,7 @@ def test_a_failure_at_any_write_leaves_whole_checkpoints_is_retried_and_tells_no
         if verb == "write" and (name := path.split("/")[3] + str(len(written))) not in failed:
             failed.append(name)
             written.clear()
-            fetched.append(RunDirectory(fetch(trial, tmp_path / name)).store.find_damage(1))
+            fetched.append(open_run(fetch(trial, tmp_path / name)).store.find_damage(1))
             raise ConnectionError(f"https://host/?Signature={SECRET}")
         if verb == "write" and "uploads/" in path:
             written.append(path)
@@ -158,7 +159,7 @@ def test_damage_falls_back_and_a_failure_to_read_does_not(tmp_path, trial):
         good = store.cat_file(path)
         store.pipe_file(path, bytes([good[0] ^ 1]) + good[1:])
         with pytest.warns(UserWarning, match="step 2 is damaged.*step 1 is used"):
-            copy = RunDirectory(fetch(trial, tmp_path / f"copy-{index}"))
+            copy = open_run(fetch(trial, tmp_path / f"copy-{index}"))
         assert copy.store.steps() == [1]
         store.pipe_file(path, good)
 
@@ -204,7 +205,7 @@ def test_logs_are_sent_about_once_and_missing_inputs_are_named(tmp_path, trial, 
     code.unlink()
     (tmp_path / "text.txt").unlink()
     with pytest.warns(UserWarning) as caught:
-        copy = RunDirectory(fetch(trial, tmp_path / "copy"))
+        copy = open_run(fetch(trial, tmp_path / "copy"))
     assert copy.metrics.read() == run.metrics.read()
     assert (copy.path / f"code{code}").read_text() == source
     assert [str(code) in str(caught[0].message), "text.txt" in str(caught[1].message)] == [True, True]

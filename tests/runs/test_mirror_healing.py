@@ -10,11 +10,12 @@ from helpers import eventually
 from trial_store import Store, create, publish, steps_at, train
 
 import workbench as wb
-from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.mirror import mirroring
 from workbench.runs.mirror.fetching import fetch
-from workbench.runs.mirror.mirroring import Mirroring, describe_mirror, mirrored_step
+from workbench.runs.mirror.mirror_state import describe_mirror, mirrored_step
+from workbench.runs.mirror.mirroring import Mirroring
 from workbench.runs.mirror.remote_files import RemoteFiles
+from workbench.runs.opening import open_run
 
 
 def problems(run):
@@ -65,7 +66,7 @@ def test_a_mirror_that_is_deleted_is_reported_and_sent_again(tmp_path, monkeypat
             eventually(lambda: len(steps_at(url)) == 4 and problems(run), 20)
         mirroring.catch_up(run) if when == "stopped" else mirror.close()
     for step in run.store.steps():
-        assert RunDirectory(fetch(url, tmp_path / f"copy-{step}", step)).store.find_damage(step) is None
+        assert open_run(fetch(url, tmp_path / f"copy-{step}", step)).store.find_damage(step) is None
     assert run.store.steps()[:3] == [5, 10, 15] and problems(run)[-1] == "The mirror works again."
 
 

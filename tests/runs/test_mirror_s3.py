@@ -11,7 +11,7 @@ from helpers import assert_same_losses, eventually, tool, uninterrupted
 from hosts import Host, require
 
 import workbench as wb
-from workbench.runs.mirror.mirroring import describe_mirror, mirrored_step
+from workbench.runs.mirror.mirror_state import describe_mirror, mirrored_step
 
 pytestmark = pytest.mark.slow
 
@@ -54,7 +54,8 @@ good = store.cat_file(path)
 store.pipe_file(path, good[:-1] + bytes([good[-1] ^ 1]))
 """
 CLAIM_TWICE = """
-from workbench.runs.mirror.layout import Claim, Mirror
+from workbench.runs.mirror.layout import Claim
+from workbench.runs.mirror.layout import Mirror
 mirror = Mirror("s3://bucket/contested")
 print(mirror.take(Claim(1, "run", "first")), mirror.take(Claim(1, "run", "second")), mirror.claim().token)
 """

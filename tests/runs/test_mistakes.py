@@ -14,9 +14,9 @@ import soak_mixed
 from helpers import ROOT, assert_same_losses, assert_same_state, cli, uninterrupted
 
 import workbench as wb
-from workbench.checkpoints import arrays, manifest, shares
-from workbench.checkpoints.peers import Peers
+from workbench.runs.checkpoints import arrays, store
 from workbench.runs.directory import recovery
+from workbench.runs.group import Group
 from workbench.runs.mirror import mirroring
 from workbench.runs.mirror.layout import Mirror
 
@@ -124,7 +124,7 @@ def test_a_format_1_checkpoint_under_another_name_is_not_loaded(format_1):
     shutil.rmtree(store.folder(4))
     shutil.copytree(format_1.directory.parent / "float16" / "checkpoints" / "4", store.folder(4))
     with pytest.raises(wb.RunFailed, match="another run"):
-        recovery.choose_start(format_1.files, Peers())
+        recovery.choose_start(format_1.files, Group())
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/mem"), reason="reading that file gives a real I/O error")
@@ -173,7 +173,7 @@ def test_a_step_that_is_pruned_while_it_is_read(paused, tmp_path, monkeypatch):
     shutil.copytree(uninterrupted().files.store.folder(60), paused.files.store.folder(60))
     monkeypatch.setattr(arrays, "load", prune_first(arrays.load, 60))
     assert_same_state(paused.restore(), uninterrupted().restore(40))
-    monkeypatch.setattr(manifest, "find_wrong_file", prune_first(manifest.find_wrong_file, 20))
+    monkeypatch.setattr(store, "find_wrong_file", prune_first(store.find_wrong_file, 20))
     with pytest.raises(wb.WorkbenchError, match="no longer kept"):
         paused.fork(tmp_path / "fork", step=20)
     assert not (tmp_path / "fork").exists()
@@ -187,7 +187,7 @@ def test_another_hosts_checkpoint_is_waited_for(paused, tmp_path):
     paused.files.log_event("checkpoint", 40, hosts=["another-host"])
     threading.Timer(0.2, (tmp_path / "folder").rename, [folder]).start()
     threading.Timer(0.5, (tmp_path / "file").rename, [folder / "state" / "_METADATA"]).start()
-    assert recovery.choose_start(paused.files, Peers()) == 40
+    assert recovery.choose_start(paused.files, Group()) == 40
 
 
 def test_every_file_is_verified_by_exactly_one_process(paused):
@@ -195,7 +195,7 @@ def test_every_file_is_verified_by_exactly_one_process(paused):
     folder = paused.files.store.folder(40)
     on_disk = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
     for size in (1, 2, 3, 50):
-        dealt = [name for rank in range(size) for name in manifest.deal_files(content, rank, size)]
+        dealt = [name for rank in range(size) for name in store.deal_files(content, rank, size)]
         assert sorted(dealt) == sorted(on_disk - {"manifest.json"})
 
 
@@ -204,14 +204,14 @@ def test_a_shard_that_the_first_host_did_not_see_fails_the_save():
         {"files": {}, "chunks written": 4, "chunks indexed": indexed, "arrays not indexed": []} for indexed in (4, 0)
     ]
     with pytest.raises(wb.RunFailed, match="only 4 of the 8"):
-        shares.join_shares(reports)
+        arrays.join_shares(reports)
 
 
 def test_orbax_waits_for_a_slow_host():
     from orbax.checkpoint._src.multihost import multihost
     from orbax.checkpoint.experimental.v1._src.synchronization import multihost as multihost_v1
 
-    arrays.Saver(uninterrupted().files.store, Peers(0, 2)).close()
+    arrays.Saver(uninterrupted().files.store, Group(0, 2)).close()
     assert min(multihost.coordination_timeout(), multihost_v1.coordination_timeout()) > 24 * 3600
 
 
@@ -229,7 +229,7 @@ def test_runs_inside_their_data_folder(tmp_path):
     config = wb.load_config("tiny", {"data.path": str(tmp_path)})
     first, second = (wb.Run.create(tmp_path / "runs" / name, config) for name in "ab")
     assert [first.train(until, devices=1, progress=False).step for until in (1, 2)] == [1, 2]
-    assert first.files.record["fingerprint"] == second.files.record["fingerprint"]
+    assert first.files.record.inputs.fingerprint == second.files.record.inputs.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -319,15 +319,15 @@ def test_a_part_of_a_checkpoint_on_a_disk_that_is_not_mounted_is_no_damage(pause
     state.symlink_to(tmp_path / "disk")
     before = contents(paused)
     with pytest.raises(wb.RunFailed, match="state links to .*disk, which is not there"):
-        recovery.choose_start(paused.files, Peers())
+        recovery.choose_start(paused.files, Group())
     assert contents(paused) == before
     shutil.rmtree(paused.directory / "checkpoints")
     (paused.directory / "checkpoints").symlink_to(tmp_path / "disk")
     with pytest.raises(wb.RunFailed, match="checkpoints links to"):
-        recovery.choose_start(paused.files, Peers())
+        recovery.choose_start(paused.files, Group())
 
 
-@pytest.mark.parametrize("key", ["config", "code"])
+@pytest.mark.parametrize("key", ["settings", "code"])
 def test_a_wrong_value_in_the_record_is_named(paused, key):
     edit(paused.directory / "run.json", lambda text: json.dumps(json.loads(text) | {key: 3}))
     with pytest.raises(wb.WorkbenchError, match=f"run.json is damaged: its {key}"):

@@ -5,7 +5,7 @@ from regression import assert_numpys_losses
 from small_tasks import create
 
 import workbench as wb
-from workbench.runs.loop import row_writer
+from workbench.runs.loop import outputs
 
 TASK = """
 import threading
@@ -100,7 +100,7 @@ def test_the_status_is_written_by_the_clock(tmp_path, monkeypatch):
     writes = []
     update_status = type(run.files).update_status
     monkeypatch.setattr(type(run.files), "update_status", lambda *a, **k: writes.append(k) or update_status(*a, **k))
-    monkeypatch.setattr(row_writer, "FLUSH_SECONDS", 3600)
+    monkeypatch.setattr(outputs, "FLUSH_SECONDS", 3600)
     run.train(devices=1, progress=False)
     assert list(run.metrics().step) == list(range(1, 601)) and len(writes) < 10
 

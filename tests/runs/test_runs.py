@@ -123,7 +123,7 @@ def test_bad_input_gets_one_line_and_no_traceback(tmp_path, arguments, message):
 
 def test_a_newer_format_is_refused(tmp_path):
     wb.Run.create(tmp_path, "tiny")
-    (tmp_path / "run.json").write_text('{"format": 3}')
+    (tmp_path / "run.json").write_text('{"format": 4}')
     with pytest.raises(wb.WorkbenchError, match="Upgrade"):
         wb.Run.open(tmp_path)
 

@@ -21,7 +21,7 @@ CORPUS = b"to be or not to be, that is the question. " * 400
 LOSS = """
 import os
 import my_keys
-from workbench.language.losses import cross_entropy
+from workbench.lm.losses import cross_entropy
 
 def loss(logits, targets):
     assert my_keys.KEY == os.environ["MY_TOKEN"]

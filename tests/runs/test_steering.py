@@ -3,16 +3,13 @@
 import concurrent.futures
 import math
 import shutil
-import time
 
 import pytest
 from helpers import eventually, processes_of
 from steering_model import BAD_MESHES, Model, create, play
 
 import workbench as wb
-from workbench.runs.control.command_queue import MAX_BYTES, CommandQueue
-from workbench.runs.control.commands import Command
-from workbench.runs.workers.group import Group
+from workbench.runs.commands import MAX_BYTES, Command, CommandQueue
 
 
 @pytest.fixture
@@ -71,20 +68,6 @@ def test_a_command_that_workers_never_heard_is_carried_out_by_the_client(run):
         stopping = thread.submit(run.stop)
         eventually(CommandQueue(run.files).waiting)
     assert stopping.result().state == "stopped"
-
-
-def test_a_member_that_works_is_waited_for_and_one_that_died_is_not(tmp_path):
-    files = create(tmp_path, elastic__timeout_seconds=0.2).files
-    quick, slow = Group(files, 0, 2), Group(files, 1, 2)
-    for member in (quick, slow):
-        member.enrol("", None, [], wait=False)
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        waiting = thread.submit(quick.meet, "verify the data and checkpoint")
-        time.sleep(2.5)
-        assert len(slow.meet("verify the data and checkpoint")) == len(waiting.result()) == 2
-    slow._roll_call._lock.close()
-    with pytest.raises(wb.RunFailed, match="Worker 1 of 2 did not restore and compile"):
-        quick.meet("restore and compile")
 
 
 @pytest.mark.thorough

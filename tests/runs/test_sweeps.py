@@ -13,7 +13,7 @@ from helpers import assert_same_losses, cli, eventually, popen
 from legibility import assert_legible
 
 import workbench as wb
-from workbench.training import executables
+from workbench.runs.training import compiling
 
 RATE = "optimizer.learning_rate"
 BOWL = {"train.task": f"{bowl.__file__}:build", "train.steps": 6, "checkpoint.every": 2}
@@ -88,7 +88,7 @@ def test_seeds_and_rates_compile_once_and_are_ordinary_runs(tmp_path, settings):
     if "optimizer.name" in settings:
         assert list(second.metrics().learning_rate) == pytest.approx([0.004, 0.008, 0.012])
         return
-    executables._kept.clear()
+    compiling._kept.clear()
     alone = wb.Run.create(tmp_path / "alone", second.config)
     alone.train(devices=1, progress=False)
     assert_same_losses(second, alone, tolerance=0)
@@ -97,7 +97,7 @@ def test_seeds_and_rates_compile_once_and_are_ordinary_runs(tmp_path, settings):
 def test_programs_that_close_over_other_arrays_or_read_other_arguments_are_not_shared():
     mesh, x = wb.make_mesh("x=1"), np.ones(64, "float32")
     functions = [lambda a, b, table=factor * x: a * table for factor in (2, 3)] + [lambda a, b, table=3 * x: b * table]
-    compiled = [executables.compile_once(jax.jit(lambda a, b, f=f: f(a, b)).lower(x, x), mesh) for f in functions]
+    compiled = [compiling.compile_once(jax.jit(lambda a, b, f=f: f(a, b)).lower(x, x), mesh) for f in functions]
     assert [float(program(x, 5 * x)[0]) for program in compiled] == [2, 3, 15]
 
 

@@ -14,8 +14,8 @@ from helpers import cli, eventually, popen, processes_of
 from small_tasks import create, line_of
 
 import workbench as wb
-from workbench.checkpoints import shares
-from workbench.runs.watchdog import escapes, watchdog
+from workbench.runs.checkpoints import arrays
+from workbench.runs.watchdog import handlers, watchdog
 
 QUICK = {"elastic.step_timeout_seconds": 1, "elastic.max_retries": 1}
 IN_WORKERS = QUICK | {"elastic.step_timeout_seconds": 4}  # they share their cores with other tests
@@ -71,8 +71,8 @@ cli.main()
 
 
 def test_compiling_evaluating_and_saving_do_not_trip_it(tmp_path, monkeypatch):
-    seal = shares.seal_share
-    monkeypatch.setattr(shares, "seal_share", lambda *arguments: time.sleep(1.5) or seal(*arguments))
+    seal = arrays.seal_share
+    monkeypatch.setattr(arrays, "seal_share", lambda *arguments: time.sleep(1.5) or seal(*arguments))
     run = create(tmp_path, steps=5, settings=QUICK | {"train.eval_every": 5}, slow_build=1.5, slow_evaluation=1.5)
     assert run.train(devices=1, progress=False).state == "finished" and not hangs_of(run)
 
@@ -80,7 +80,7 @@ def test_compiling_evaluating_and_saving_do_not_trip_it(tmp_path, monkeypatch):
 def test_the_default_limit_follows_the_steps(tmp_path):
     run = create(tmp_path)
     run.files.log_event("hung", 9, attempt=1, message="Step 9 hung.")
-    dog = watchdog.Watchdog(run.files, 0, 1, escape=None)
+    dog = watchdog.Watchdog(run.files, 0, 1, handler=None)
     assert dog.step_limit(1) == 3600
     dog.placed(8, [{"seconds": 0.1, "devices": 8}])
     assert (dog.step_limit(8), dog.step_limit(9)) == (300, 3600)
@@ -94,7 +94,7 @@ def test_the_default_limit_follows_the_steps(tmp_path):
 def test_a_limit_that_the_user_has_set_stays_after_a_hang(tmp_path):
     run = create(tmp_path, settings=QUICK)
     run.files.log_event("hung", 9, attempt=1, message="Step 9 hung.")
-    assert watchdog.Watchdog(run.files, 0, 1, escape=None).step_limit(9) == 1
+    assert watchdog.Watchdog(run.files, 0, 1, handler=None).step_limit(9) == 1
 
 
 def test_a_step_that_raises_on_every_device_fails_at_once_with_its_line(tmp_path):
@@ -125,8 +125,8 @@ def test_a_thread_that_cannot_be_interrupted_lets_go_of_the_run(tmp_path):
     run = create(tmp_path, "sleep", settings=QUICK)
     code = f"""
 import threading, workbench as wb
-from workbench.runs.watchdog import escapes
-escapes.BACKSTOP_SECONDS = 1
+from workbench.runs.watchdog import handlers
+handlers.BACKSTOP_SECONDS = 1
 run = wb.Run.open({str(tmp_path)!r})
 threading.Thread(target=run.train, kwargs={{"devices": 1}}, daemon=True).start()
 input()
@@ -207,7 +207,7 @@ def test_a_pause_and_a_suspension_do_not_trip_it(tmp_path, launcher, whom):
     suspended = processes_of(run, whom)
     for each in suspended:
         each.suspend()
-    time.sleep(3 + escapes.BACKSTOP_SECONDS + 1)
+    time.sleep(3 + handlers.BACKSTOP_SECONDS + 1)
     for each in suspended:
         each.resume()
     step = run.status.step
@@ -236,7 +236,7 @@ def test_a_signal_to_the_tasks_own_child_stops_nothing(tmp_path):
 
 
 def test_a_thread_that_wakes_after_its_run_was_stopped_writes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(escapes, "BACKSTOP_SECONDS", 0.5)
+    monkeypatch.setattr(handlers, "BACKSTOP_SECONDS", 0.5)
     run = create(tmp_path, settings={"elastic.stop_timeout_seconds": 0.2}, slow_build=5)
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         thread.submit(run.train, devices=1)

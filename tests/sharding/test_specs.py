@@ -7,7 +7,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import workbench as wb
-from workbench.config.mesh_sizes import refit_sizes
+from workbench.sharding.mesh_sizes import refit_sizes
 
 
 def test_importing_every_public_name_starts_no_backend():

@@ -68,8 +68,8 @@ def create(directory, path, overrides=None, **data):
 
 def tokens_of(run):
     """Returns all the tokens of a run's data.path, and those that it holds out."""
-    from workbench.language import pinned_data  # not above, since older releases write their fixtures with this file
+    from workbench.lm import inputs  # not above, since older releases write their fixtures with this file
 
-    batches = pinned_data.open_batches(wb.Run.open(run.directory).files)
+    batches = inputs.open_batches(wb.Run.open(run.directory).files.view())
     held_out = batches.held_out
     return batches.training.tokens[:].tolist(), held_out.read(0, held_out.length).tolist()

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import workbench as wb
-from workbench.language.language_model import LanguageModel
+from workbench.lm.language_model import LanguageModel
 
 
 def on_mesh(sizes, **overrides):

@@ -61,7 +61,7 @@ def train(
 ):
     """Trains as `run.train` does or, in its `own` process, as `workbench worker` does."""
     from workbench.runs.mirror import mirroring
-    from workbench.runs.watchdog import escapes, watchdog
+    from workbench.runs.watchdog import handlers, watchdog
     from workbench.runs.workers import worker
 
     warnings.simplefilter("ignore")
@@ -71,7 +71,7 @@ def train(
         os.environ[DELAY] = "{} {}".format(*delay)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         watchdog.LEAST_STEP_SECONDS = LIMIT_SECONDS if until else 60
-        watchdog.LEAST_STOP_SECONDS = escapes.BACKSTOP_SECONDS = 0.5
+        watchdog.LEAST_STOP_SECONDS = handlers.BACKSTOP_SECONDS = 0.5
         watchdog.STEP_MULTIPLE = watchdog.STOP_MULTIPLE = 0
     if file_limit:
         resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))

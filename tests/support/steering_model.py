@@ -17,7 +17,7 @@ import pytest
 from helpers import eventually, processes_of
 
 import workbench as wb
-from workbench.checkpoints.store import KEEP
+from workbench.runs.checkpoints.store import KEEP
 
 # Meshes on which steered_task.py cannot work, with a part of the reason.
 BAD_MESHES = {

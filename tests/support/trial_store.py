@@ -6,9 +6,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 from helpers import eventually
 
 import workbench as wb
-from workbench.checkpoints.manifest import flush_and_hash
+from workbench.runs.checkpoints.store import flush_and_hash
 from workbench.runs.mirror import layout
-from workbench.runs.mirror.mirroring import Mirroring, mirrored_step
+from workbench.runs.mirror.mirror_state import mirrored_step
+from workbench.runs.mirror.mirroring import Mirroring
 
 SECRET = "hunter2"
 

@@ -6,9 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from workbench.config import yaml_text
-from workbench.config.sections import HOOK_KEYS
 from workbench.errors import WorkbenchError
+from workbench.settings import yaml_text
 
 app = typer.Typer(
     help="Sharded training in JAX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
@@ -24,7 +23,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Until = Annotated[int | None, typer.Option(min=0, metavar="STEP", help="Pause at this step.")]
 
 # These take paths and names, in which a quote or a brace is only a character.
-_TEXT_KEYS = ("data.path", "data.validation_path", "data.field", "data.tokenizer", "model.pretrained", *HOOK_KEYS)
+_HOOK_KEYS = ("model.factory", "optimizer.factory", "train.loss", "train.metrics", "train.task")
+_TEXT_KEYS = ("data.path", "data.validation_path", "data.field", "data.tokenizer", "model.pretrained", *_HOOK_KEYS)
 _NULL = ("", "~", "null", "Null", "NULL")
 
 

@@ -26,15 +26,15 @@ from workbench.cli.arguments import (
     app,
     parse_overrides,
 )
-from workbench.config.sections import load_config
 from workbench.errors import WorkbenchError
-from workbench.runs.control import steering
-from workbench.runs.directory.damage import describe_damage
-from workbench.runs.directory.run_directory import ACTIVE, RunDirectory, Status
+from workbench.runs import steering
+from workbench.runs.config import load_config
+from workbench.runs.directory.status import ACTIVE, Status
 from workbench.runs.goodput import measure_goodput
-from workbench.runs.loop.progress import Progress
+from workbench.runs.loop.outputs import Progress
 from workbench.runs.mirror import fetching
 from workbench.runs.mirror.mirror_state import describe_mirror, read_state
+from workbench.runs.opening import open_run
 from workbench.runs.placement import resolve_placement
 from workbench.runs.run import Run
 from workbench.runs.workers import supervisor
@@ -189,7 +189,7 @@ def status(directory: Directory, as_json: AsJson = False) -> None:
         print(json.dumps(dataclasses.asdict(run.status) | details | _mirror_details(run)))
     else:
         _report(run)
-        for note in filter(None, (describe_damage(run.files), run.files.describe_locks())):
+        for note in filter(None, (run.files.describe_damage(), run.files.describe_locks())):
             print(note)
         print(f"Checkpoints: {', '.join(map(str, run.checkpoints)) or 'none'}")
         print(str(goodput).replace("Goodput", "Goodput about", 1) if weight > 1 else goodput)
@@ -230,7 +230,7 @@ def worker(
     supervised: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Be one process of a group that torchrun, mpirun or srun started."""
-    run = RunDirectory(directory)
+    run = open_run(directory)
     from workbench.runs.workers.worker import work
 
     try:

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from workbench.cli.arguments import Devices, MeshText, Source, app, parse_overrides
-from workbench.config.sections import load_config
 from workbench.errors import WorkbenchError
+from workbench.runs.config import load_config
 from workbench.runs.sweeps.grid import RATE, SEED, own_part
 
 

@@ -9,17 +9,11 @@ from typing import Annotated, Any
 import typer
 
 from workbench.arguments import expand_home
-from workbench.cli.arguments import (
-    AsJson,
-    MeshText,
-    Overrides,
-    app,
-    parse_overrides,
-)
-from workbench.config import settings
-from workbench.config.mesh_sizes import device_count
-from workbench.config.sections import load_config
+from workbench.cli.arguments import AsJson, MeshText, Overrides, app, parse_overrides
 from workbench.errors import WorkbenchError
+from workbench.runs.config import load_config
+from workbench.settings import sections
+from workbench.sharding.mesh_sizes import device_count
 
 _COPIED_BY_INIT = {"notebooks": ("*.ipynb", "*.py"), "configs": ("**/*.yaml",), "docs": ("**/*.md", "*.png")}
 
@@ -29,7 +23,7 @@ def _audit_of(source: str, overrides: list[str] | None, mesh: str | None, hardwa
 
     path = expand_home(source)
     is_program = path.is_dir() or path.suffix.lower() not in (".yaml", ".yml") and (path.exists() or path.suffix)
-    if is_program and not (path.is_dir() and (settings.bundled("configs") / f"{source}.yaml").is_file()):
+    if is_program and not (path.is_dir() and (sections.bundled("configs") / f"{source}.yaml").is_file()):
         if overrides:
             raise WorkbenchError(f"{source} is not a config, so it takes no KEY=VALUE.")
         return wb.load_audit(path, mesh, hardware)
@@ -60,7 +54,7 @@ def audit(
     comparison = report.compare(earlier) if earlier else None
     print(report, *[comparison] * bool(comparison), sep="\n\n")
     if html:
-        from workbench.views.audits.page import audit_page
+        from workbench.programs.figures.page import audit_page
 
         expand_home(html).parent.mkdir(parents=True, exist_ok=True)
         page = audit_page(report, f"Audit of {Path(source).name}", comparison)
@@ -96,7 +90,7 @@ def doctor(
 def init(directory: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put them.")]) -> None:
     """Copy the notebooks, the configs and the manual into DIR. Files that are already there are kept."""
     for folder, patterns in _COPIED_BY_INIT.items():
-        source = settings.bundled(folder)
+        source = sections.bundled(folder)
         for file in sorted(file for pattern in patterns for file in source.glob(pattern)):
             target = expand_home(directory) / folder / file.relative_to(source)
             print(f"{'kept' if target.exists() else 'wrote'} {target}")

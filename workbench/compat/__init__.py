@@ -1,1 +1,1 @@
-"""What older run directories need, and every use of a private part of JAX or Orbax."""
+"""Every use of a private part of JAX, Orbax or Tokamax."""

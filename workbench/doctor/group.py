@@ -60,7 +60,7 @@ def _check_all(directory: Path) -> Iterator[Finding]:
     rank, size = cluster.rank_and_size()
     roll_call = RollCall(_meeting_place(directory), rank, size, MEETING_SECONDS)
     roll_call.enrol(_launch(), None, [gpu.uuid for gpu in gpus.visible_gpus()])
-    members = roll_call.meet("start")
+    members = roll_call.meet()
     hosts = sorted({member["host"] for member in members})
     summary = f"{size} processes on {format_count(len(hosts), 'host')} share {directory}"
     yield Finding("ok", summary, figures={"hosts": hosts})

@@ -9,12 +9,12 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from workbench.audits.audit import audit
-from workbench.config.sections import load_config
 from workbench.doctor.finding import Finding, verdict
 from workbench.optim.distribute.leaves import MatrixAxes
 from workbench.optim.muon.coefficients import STANDARD
 from workbench.optim.muon.optimizer import sharded_muon
+from workbench.programs.audit import audit
+from workbench.runs.config import load_config
 from workbench.runs.run import Run
 from workbench.sharding.mesh import make_mesh
 from workbench.sharding.reshard.plan import plan_reshard

@@ -1,1 +1,1 @@
-"""Learning-rate schedules and optimizers."""
+"""Optimizers that work on whole matrices: sharded Muon, and any optax transformation of one matrix."""

@@ -1,1 +1,1 @@
-"""The run directory, and the processes that train in it and steer it."""
+"""Trains any task in a run directory, and pauses, resizes, forks and mirrors it."""

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from workbench.runs.directory.run_directory import ACTIVE
+from workbench.runs.directory.status import ACTIVE
 
 
 @dataclasses.dataclass(frozen=True)

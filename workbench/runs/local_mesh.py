@@ -5,11 +5,11 @@ import os
 import jax
 from jax.sharding import Mesh
 
-from workbench.config.mesh_sizes import refit_sizes
-from workbench.config.sections import Config
 from workbench.devices import runtime
+from workbench.runs.config import Config
 from workbench.runs.placement import Placement, virtual_devices
 from workbench.sharding.mesh import make_mesh
+from workbench.sharding.mesh_sizes import refit_sizes
 
 
 def local_mesh(config: Config, placement: Placement) -> Mesh:

@@ -8,11 +8,11 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from workbench.compat import private_jax
-from workbench.config.mesh_sizes import device_count, fill_sizes, format_sizes, parse_sizes
-from workbench.config.sections import Config
 from workbench.devices.gpus import first_platform, visible_gpus
 from workbench.errors import WorkbenchError
-from workbench.runs.directory.run_directory import Status
+from workbench.runs.config import Config
+from workbench.runs.directory.status import Status
+from workbench.sharding.mesh_sizes import device_count, fill_sizes, format_sizes, parse_sizes
 
 DEFAULT_VIRTUAL_DEVICES = 8
 MAX_LOCAL_PROCESSES = 64

@@ -7,16 +7,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench.config.sections import Config, ConfigSource, load_config
 from workbench.disk import read_json
 from workbench.errors import WorkbenchError
-from workbench.runs import inputs
-from workbench.runs.control import steering
-from workbench.runs.control.commands import Command, Name
-from workbench.runs.directory.run_directory import RunDirectory, Status
+from workbench.runs import creation, steering
+from workbench.runs.commands import Command, Name
+from workbench.runs.config import ConfigSource, load_config
+from workbench.runs.directory.status import Status
 from workbench.runs.goodput import Goodput, measure_goodput
-from workbench.runs.mirror import mirroring
+from workbench.runs.mirror.mirror_state import mirrored_step
+from workbench.runs.opening import open_run
 from workbench.runs.placement import check_timeout, resolve_placement, whole_number
+from workbench.runs.record import DataUse, Parent
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,7 +50,7 @@ class Run:
     def __init__(self, directory: PathLike):
         if not isinstance(directory, str | os.PathLike) or "\0" in str(directory):
             raise WorkbenchError(f"A run's directory must be a path, not {directory!r}.")
-        self.files = RunDirectory(directory)
+        self.files = open_run(directory)
 
     @classmethod
     def create(cls, directory: PathLike, config: ConfigSource) -> "Run":
@@ -66,7 +67,7 @@ class Run:
           >>> run = wb.Run.create("runs/first", wb.load_config("tiny", {"train.steps": 40}))
           >>> run.train(devices=4)
         """
-        return cls(inputs.create_or_adopt(directory, load_config(config)))
+        return cls(creation.create_or_adopt(directory, load_config(config)))
 
     @classmethod
     def open(cls, directory: PathLike) -> "Run":
@@ -83,7 +84,7 @@ class Run:
         return self.files.path
 
     @property
-    def config(self) -> Config:
+    def config(self) -> Any:
         """The run's config, with every default filled in."""
         return self.files.config
 
@@ -100,19 +101,19 @@ class Run:
     @property
     def mirrored(self) -> int | None:
         """The newest step that is whole at `checkpoint.remote`, or None if there is none."""
-        return mirroring.mirrored_step(self.files)
+        return mirrored_step(self.files)
 
     @property
-    def parent(self) -> dict[str, Any] | None:
+    def parent(self) -> Parent | None:
         """For a fork, the `id` and `directory` of the run that it left, and the `step` at which it did."""
-        return self.files.record.get("parent")
+        return self.files.record.parent
 
     def metrics(self) -> "pd.DataFrame":
         """Returns one row per step, from 1, with your own metrics last. `val_loss` is NaN where there was none."""
         import pandas as pd
 
         table = pd.DataFrame(self.files.metrics.read())
-        usual = [name for name in METRICS if name in table or name in self.files.kind.columns]
+        usual = [name for name in METRICS if name in table or name == "val_loss"]
         own = [name for name in table if name not in (*METRICS, "eval_seconds")]
         return table.reindex(columns=usual + own if len(table) else METRICS).astype({"val_loss": float})
 
@@ -121,6 +122,15 @@ class Run:
         import pandas as pd
 
         return pd.DataFrame(self.files.events.read(), columns=["time", "event", "step", "mesh", "seconds", "message"])
+
+    def data(self) -> "pd.DataFrame":
+        """Returns how many of each file's records and bytes are trained on, held out or left out, and why.
+
+        Its columns are `source`, `file`, `use`, `reason`, `records` and `bytes`.
+        """
+        import pandas as pd
+
+        return pd.DataFrame([dict(row) for row in self.files.record.inputs.account], columns=list(DataUse.model_fields))
 
     def goodput(self) -> Goodput:
         """Returns the time spent training, compiling, saving, waiting and redoing steps."""
@@ -138,7 +148,9 @@ class Run:
 
     def plan(self) -> "MatrixPlan":
         """Returns which device of the last mesh works on each matrix, under Muon or `wb.per_matrix`."""
-        return self.files.kind.plan(self.config, self.status.mesh or "data=1")
+        from workbench.runs import snapshots
+
+        return snapshots.plan(self.files, self.status.mesh or "data=1")
 
     def train(self, until: int | None = None, devices: Any = None, mesh: Any = None, progress: bool = True) -> Status:
         """Trains in this process. An interrupt checkpoints before it is raised.
@@ -352,7 +364,7 @@ class Run:
         """
         command = Command("profile", steps=whole_number("steps", steps) or 1)
         steering.send(self.files, command)
-        if not (folder := self.files.profile_folder(command)).exists():
+        if not (folder := self.files.profile_folder(command.id)).exists():
             raise WorkbenchError(f"Only a run that is training can be profiled, and this one is {self.status.state}.")
         return folder
 

@@ -1,6 +1,5 @@
-"""What can be done with a run's checkpoints without training: restore, sample and export."""
+"""Uses a run without training it: restores, samples and exports a checkpoint, and shows a batch or a plan."""
 
-import dataclasses
 import math
 import numbers
 import os
@@ -12,47 +11,67 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from workbench.arguments import check_flag
-from workbench.checkpoints.orbax_paths import readable
+from workbench.devices import runtime
 from workbench.errors import WorkbenchError
+from workbench.optim.per_matrix.owned_state import find_plan
+from workbench.runs.checkpoints.orbax_paths import readable
+from workbench.runs.creation import build_directory
 from workbench.runs.directory.recovery import load_state, read_snapshot
 from workbench.runs.directory.run_directory import RunDirectory
-from workbench.runs.inputs import build_directory
 from workbench.runs.local_mesh import local_mesh
 from workbench.runs.placement import Placement, resolve_placement, whole_number
-from workbench.training.constants import show_constants
-from workbench.training.program import Program
+from workbench.runs.task import load_task
+from workbench.runs.training.checks import hide_constants, show_constants
+from workbench.runs.training.program import Program
+from workbench.sharding.mesh import make_mesh
+from workbench.sharding.mesh_sizes import device_count
 
 T = TypeVar("T")
 MAX_SAMPLED_TOKENS = 1_000_000
 
 
-@dataclasses.dataclass(frozen=True)
 class StoredSnapshot:
-    """The checkpoint of `step`, or the newest good one, as `training.kind.Snapshot` describes it."""
+    """The checkpoint of `step`, or the newest good one, as `task.Snapshot` describes it."""
 
-    run: RunDirectory
-    step: int | None
+    def __init__(self, files: RunDirectory, step: int | None):
+        self._files = files
+        self._step = step
+        self.task, config = load_task(files.config)
+        self.run = files.view(config)
 
     def last_mesh(self) -> Mesh:
-        return local_mesh(self.run.config, resolve_placement(self.run.config, self.run.status(), None, None))
+        return local_mesh(self.run.config, resolve_placement(self.run.config, self._files.status(), None, None))
 
-    def load(self, program: Program) -> Any:
-        return read_snapshot(self.run, self.step, lambda chosen: load_state(self.run, program, chosen))
+    def _program(self, mesh: Mesh | None) -> Program:
+        return Program(self.run.config, mesh or self.last_mesh(), self.run)
+
+    def _load(self, program: Program) -> Any:
+        return read_snapshot(self._files, self._step, lambda chosen: load_state(self._files, program, chosen))
+
+    def restore(self, mesh: Mesh | None = None) -> tuple[Any, Any]:
+        program = self._program(mesh)
+        return program.task, show_constants(self._load(program))
 
     def read(self, use: Callable[[Path | None], T]) -> T:
         def use_step(chosen: int | None) -> T:
             if chosen is None:
                 return use(None)
-            with readable(self.run.store.folder(chosen)) as checkpoint:
+            with readable(self._files.store.folder(chosen)) as checkpoint:
                 return use(checkpoint)
 
-        return read_snapshot(self.run, self.step, use_step)
+        return read_snapshot(self._files, self._step, use_step)
+
+    def call(self, name: str, *arguments: Any, with_state: bool = True) -> Any:
+        program = self._program(None)
+        if (function := getattr(program.task, name)) is None:
+            raise WorkbenchError(f"Only a task that has `{name}` can do that. Use run.restore() for its state.")
+        return program.call(function, *([self._load(program)] if with_state else []), *arguments)
 
 
 def restore(run: RunDirectory, step: int | None, placement: Placement) -> Any:
     mesh = local_mesh(run.config, placement)
     with jax.set_mesh(None):
-        state = StoredSnapshot(run, step).load(run.kind.build(run.config, mesh, run))
+        state = hide_constants(StoredSnapshot(run, step).restore(mesh)[1])
         on_callers_mesh = jax.tree.map(lambda x: NamedSharding(mesh, x.sharding.spec), state)
         return show_constants(jax.device_put(state, on_callers_mesh))
 
@@ -64,18 +83,29 @@ def sample(run: RunDirectory, prompt: Any, count: int, temperature: float, seed:
         raise WorkbenchError(f"tokens may be at most {MAX_SAMPLED_TOKENS:,}, not {count:,}.")
     if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
         raise WorkbenchError(f"temperature must be a finite number of 0 or more, not {temperature!r}.")
+    snapshot = StoredSnapshot(run, step)
     with jax.set_mesh(None):
-        return run.kind.sample(run, StoredSnapshot(run, step), prompt, count, temperature, seed)
+        return snapshot.task.sample_from(snapshot, prompt, count, temperature, seed)
 
 
 def export(run: RunDirectory, directory: str | os.PathLike[str], step: int | None, adapter: bool) -> Path:
     check_flag("adapter", adapter)
+    snapshot = StoredSnapshot(run, step)
     with jax.set_mesh(None):
-        return build_directory(
-            directory, lambda folder: run.kind.export(run, StoredSnapshot(run, step), folder, adapter)
-        )
+        return build_directory(directory, lambda folder: snapshot.task.export_from(snapshot, folder, adapter))
 
 
 def batch(run: RunDirectory, step: int) -> Any:
+    snapshot = StoredSnapshot(run, None)
+    number = (whole_number("step", step) or 1) + run.record.position.skipped_batches
     with jax.set_mesh(None):
-        return run.kind.batch(run, StoredSnapshot(run, None), whole_number("step", step) or 1)
+        return snapshot.task.batch_from(snapshot, number)
+
+
+def plan(run: RunDirectory, sizes: str) -> Any:
+    """Returns which device works on each matrix, on a mesh of `sizes`."""
+    task, config = load_task(run.config)
+    if own := task.plan(config, sizes):
+        return own
+    runtime.request_virtual_devices(device_count(sizes) or 1)
+    return find_plan(Program(config, make_mesh(sizes), run.view(config)).state)

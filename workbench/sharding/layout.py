@@ -2,21 +2,20 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
-from flax.core.meta import Partitioned
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from workbench.arguments import is_array
-from workbench.config.mesh_sizes import Sizes, format_sizes
 from workbench.errors import WorkbenchError
 from workbench.sharding.mesh import AnyMesh, as_mesh, axis_positions
+from workbench.sharding.mesh_sizes import Sizes, format_sizes
 from workbench.sharding.rules import Fallback, Rules, leaf_name, match_suffix, read_rules, resolve
 from workbench.sharding.specs import Axes, axes_by_dimension, axes_size, check_spec, to_spec
 from workbench.units import format_bytes, format_count, notation
@@ -165,11 +164,22 @@ def array_layout(name: str, x: Any, names: Sequence | P | None, rules: Rules, me
     )
 
 
+def _is_flax(value: Any, module: str, *kinds: str) -> bool:
+    """Returns whether a value has one of Flax's classes. It cannot, unless the caller has imported Flax."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, kind) for kind in kinds))
+
+
+def is_box(node: Any) -> bool:
+    """Returns whether a node is an NNX variable or one of Linen's boxes."""
+    return _is_flax(node, "flax.nnx", "Variable") or _is_flax(node, "flax.core.meta", "Partitioned")
+
+
 def declared_names(box: Any) -> Any:
     """Returns the logical names on an NNX variable, or on one of Linen's boxes."""
-    if isinstance(box, Partitioned):
+    if _is_flax(box, "flax.core.meta", "Partitioned"):
         return box.names
-    declared = box.get_metadata().get("out_sharding") if isinstance(box, nnx.Variable) else None
+    declared = box.get_metadata().get("out_sharding") if is_box(box) else None
     return getattr(declared, "spec", declared)
 
 
@@ -185,15 +195,15 @@ def layout(tree: Any, mesh: AnyMesh | Sizes | None = None, rules: Rules | None =
     Returns:
       An array's blocks, bytes per device and fallbacks, or for a tree, those of its `leaves`.
     """
-    if isinstance(tree, nnx.Module | nnx.Optimizer):
-        tree = nnx.state(tree)
+    if _is_flax(tree, "flax.nnx", "Module", "Optimizer"):
+        tree = sys.modules["flax.nnx"].state(tree)
     annotations = getattr(tree, "annotations", None)
     if not isinstance(annotations, Annotations):
         annotations = Annotations((), ())
     target = None if mesh is None else as_mesh(mesh)
     rules = None if rules is None else read_rules(rules)
     layouts = []
-    for path, x in jax.tree.leaves_with_path(tree, lambda node: isinstance(node, nnx.Variable | Partitioned)):
+    for path, x in jax.tree.leaves_with_path(tree, is_box):
         name = leaf_name(path)
         for array in jax.tree.leaves(x):
             names = declared_names(x) or annotations.names(name, len(array.shape) if is_array(array) else 0)

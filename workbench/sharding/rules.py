@@ -12,11 +12,11 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from workbench.arguments import check_shape, is_array, wrong_type
-from workbench.audits.source_lines import helper
-from workbench.config.mesh_sizes import Sizes
 from workbench.devices import runtime
 from workbench.errors import WorkbenchError, suggest
+from workbench.programs.source_lines import helper
 from workbench.sharding.mesh import AnyMesh, as_mesh
+from workbench.sharding.mesh_sizes import Sizes
 from workbench.sharding.specs import Axes, axes_of, axes_size, check_names, entries_of, to_spec, with_reductions
 
 Rules = Sequence[tuple[str, Any]]

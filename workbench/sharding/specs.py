@@ -7,9 +7,9 @@ from typing import Any
 from jax.sharding import PartitionSpec as P
 
 from workbench.arguments import is_array, wrong_type
-from workbench.config.mesh_sizes import Sizes
 from workbench.errors import WorkbenchError, suggest
 from workbench.sharding.mesh import AnyMesh, as_mesh
+from workbench.sharding.mesh_sizes import Sizes
 
 Axes = tuple[str, ...]
 

@@ -21,14 +21,14 @@ Array = jax.Array
 _FLOAT16_PEAK = 2.0**15  # the largest entry of a shard on the wire, which leaves 39 binary orders below it
 
 
-class Parcel(NamedTuple):
+class SentMatrices(NamedTuple):
     """`[count, rows, columns]` as they travel, and in float16 each shard's largest magnitude."""
 
     values: Array
     peaks: Array | None = None
 
 
-def _collective(kind: Callable[..., Array], parcel: Parcel, axes: Axes, **options: Any) -> Parcel:
+def _collective(kind: Callable[..., Array], parcel: SentMatrices, axes: Axes, **options: Any) -> SentMatrices:
     return jax.tree.map(lambda x: kind(x, axes, tiled=True, **options), parcel) if axes else parcel
 
 
@@ -61,7 +61,7 @@ class Route:
     bucket: Bucket
     plan: MatrixPlan
 
-    def pack_shards(self, x: Array) -> Parcel:
+    def pack_shards(self, x: Array) -> SentMatrices:
         pool = self.bucket.pool
         if self.bucket.strategy == "sharded":
             padding = -x.shape[-1] % self._ways(pool.replica_axes + pool.row_axes)
@@ -71,13 +71,13 @@ class Route:
             x = self._own_share(x if self.bucket.even else x[slots], axis=0)
         return self._encode(x)
 
-    def go_out(self, parcel: Parcel) -> Parcel:
+    def go_out(self, parcel: SentMatrices) -> SentMatrices:
         pool = self.bucket.pool
         if self.bucket.strategy == "sharded":
             return _collective(lax.all_to_all, parcel, pool.row_axes, split_axis=2, concat_axis=1)
         return _collective(lax.all_to_all, parcel, pool.shard_axes, split_axis=0, concat_axis=0)
 
-    def unpack_matrices(self, parcel: Parcel) -> Array:
+    def unpack_matrices(self, parcel: SentMatrices) -> Array:
         x = self._decode(parcel)
         pool = self.bucket.pool
         if not self.bucket.owners:
@@ -86,7 +86,7 @@ class Route:
         joined = by_sender.transpose(2, 0, 3, 1, 4).reshape(-1, pool.rows, pool.columns)
         return _in_order(_in_order(joined, 1, pool.row_blocks), 2, pool.column_blocks)
 
-    def pack_results(self, x: Array) -> Parcel:
+    def pack_results(self, x: Array) -> SentMatrices:
         if self.bucket.owners:
             pool = self.bucket.pool
             rows, columns = self.plan.shard_shape(pool)
@@ -95,7 +95,7 @@ class Route:
             x = blocks.transpose(1, 3, 0, 2, 4).reshape(-1, rows, columns)
         return self._encode(x)
 
-    def go_home(self, parcel: Parcel) -> Parcel:
+    def go_home(self, parcel: SentMatrices) -> SentMatrices:
         pool = self.bucket.pool
         if self.bucket.strategy == "local":
             return parcel
@@ -105,7 +105,7 @@ class Route:
         parcel = _collective(lax.all_to_all, parcel, pool.shard_axes, split_axis=0, concat_axis=0)
         return _collective(lax.all_gather, parcel, pool.replica_axes)
 
-    def unpack_shards(self, parcel: Parcel) -> Array:
+    def unpack_shards(self, parcel: SentMatrices) -> Array:
         """Columns of padding may remain, which `write_bucket` drops."""
         x = self._decode(parcel)
         return x if self.bucket.even else x[np.flatnonzero(self._filled())]
@@ -124,7 +124,7 @@ class Route:
         share = x.shape[axis] // self._ways(replica_axes)
         return lax.dynamic_slice_in_dim(x, lax.axis_index(replica_axes) * share, share, axis)
 
-    def _encode(self, x: Array) -> Parcel:
+    def _encode(self, x: Array) -> SentMatrices:
         wire = self.plan.wire_dtype(self.bucket)
         peaks = None
         if self.plan.method.scaled_half and self.bucket.owners:
@@ -132,8 +132,8 @@ class Route:
             x = x / jnp.where(peaks > 0, peaks, 1) * _FLOAT16_PEAK
         x = x.astype(wire)
         # Halves travel as their bits, since XLA on CPU would widen them.
-        return Parcel(lax.bitcast_convert_type(x, jnp.uint16) if wire.itemsize == 2 else x, peaks)
+        return SentMatrices(lax.bitcast_convert_type(x, jnp.uint16) if wire.itemsize == 2 else x, peaks)
 
-    def _decode(self, parcel: Parcel) -> Array:
+    def _decode(self, parcel: SentMatrices) -> Array:
         x = lax.bitcast_convert_type(parcel.values, self.plan.wire_dtype(self.bucket))
         return x if parcel.peaks is None else x.astype(jnp.float32) / _FLOAT16_PEAK * parcel.peaks

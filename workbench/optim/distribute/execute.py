@@ -2,25 +2,72 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import PartitionSpec as P
 
-from workbench.optim.distribute.exchange import Parcel, Route
+from workbench.optim.distribute.exchange import Route, SentMatrices
 from workbench.optim.distribute.placement import TOLERATED_IMBALANCE
-from workbench.optim.distribute.plan import Bucket, MatrixPlan
-from workbench.optim.distribute.stacks import Stacks, as_block, as_matrices, read_bucket, write_bucket
+from workbench.optim.distribute.plan import Bucket, Leaf, MatrixPlan
 from workbench.sharding.specs import to_spec
 
 Array = jax.Array
-Wave = Sequence[Bucket]  # buckets that travel and compute together
+Stacks = dict[int, Array]  # by the leaf's number in the plan
+BucketGroup = Sequence[Bucket]  # buckets that travel and compute together
 # Takes a wave, each of its buckets' operands as `[slots, rows, columns]`, the round, and what the device keeps.
 # Returns each bucket's results, and what the device keeps now.
-Worker = Callable[[Wave, list[list[Array]], Any, Any], tuple[list[Array], Any]]
+Worker = Callable[[BucketGroup, list[list[Array]], Any, Any], tuple[list[Array], Any]]
+
+
+def as_matrices(block: Array, leaf: Leaf) -> Array:
+    """Views a device's block as `[stack, rows, columns]`."""
+    sides = (leaf.stack, leaf.reduction, leaf.output)
+    return block.transpose(sum(sides, ())).reshape([int(np.prod([block.shape[d] for d in dims])) for dims in sides])
+
+
+def as_block(matrices: Array, leaf: Leaf, shape: Sequence[int]) -> Array:
+    order = leaf.stack + leaf.reduction + leaf.output
+    return matrices.reshape([shape[dim] for dim in order]).transpose(np.argsort(order).tolist())
+
+
+def _transpose(matrices: Array) -> Array:
+    """Transposes a bucket's worth. Left to itself, XLA would transpose the whole leaf ahead of the loop."""
+    row_major = Layout((0, 1, 2))
+    return with_layout_constraint(with_layout_constraint(matrices, row_major).mT, row_major)
+
+
+def read_bucket(stacks: Stacks, bucket: Bucket, plan: MatrixPlan, round_number: Any) -> Array:
+    """Returns this device's shards of the bucket's matrices, all turned and padded to the pool's shape."""
+    rows, columns = plan.shard_shape(bucket.pool)
+    parts = []
+    for piece in bucket.pieces:
+        part = lax.dynamic_slice_in_dim(stacks[piece.leaf], piece.start + round_number * piece.count, piece.count)
+        part = _transpose(part) if piece.transposed else part
+        if part.shape[1:] != (rows, columns):
+            part = jnp.pad(part, [(0, 0), (0, rows - part.shape[1]), (0, columns - part.shape[2])])
+        parts.append(part)
+    return jnp.concatenate(parts)
+
+
+def write_bucket(stacks: Stacks, bucket: Bucket, round_number: Any, results: Array, factors: Sequence[Any]) -> Stacks:
+    """The inverse of `read_bucket`, in place. It multiplies each leaf's matrices by the leaf's factor."""
+    stacks = dict(stacks)
+    ends = list(itertools.accumulate(piece.count for piece in bucket.pieces[:-1]))
+    for piece, part in zip(bucket.pieces, jnp.split(results, ends)):
+        stack = stacks[piece.leaf]
+        rows, columns = stack.shape[:0:-1] if piece.transposed else stack.shape[1:]
+        part = part[:, :rows, :columns]
+        part = _transpose(part) if piece.transposed else part
+        scaled = (factors[piece.leaf] * part.astype(stack.dtype)).astype(stack.dtype)
+        stacks[piece.leaf] = lax.dynamic_update_slice_in_dim(stack, scaled, piece.start + round_number * piece.count, 0)
+    return stacks
 
 
 def _complement(plan: MatrixPlan, first: Bucket, second: Bucket) -> bool:
@@ -29,7 +76,7 @@ def _complement(plan: MatrixPlan, first: Bucket, second: Bucket) -> bool:
     return TOLERATED_IMBALANCE * (one + other).max() < one.max() + other.max()
 
 
-def _waves(plan: MatrixPlan) -> list[Wave]:
+def _waves(plan: MatrixPlan) -> list[BucketGroup]:
     """Nothing hides the first wave's way out or the last one's way home, so the smallest waves go there."""
     buckets = sorted(
         (bucket for bucket in plan.buckets if bucket.rounds == 1), key=lambda b: -plan.method.pool_flops(b.pool)
@@ -48,8 +95,8 @@ def _waves(plan: MatrixPlan) -> list[Wave]:
 class _Flight(NamedTuple):
     """Between two stages: the results that are to go home, the operands that have come, and what the device keeps."""
 
-    finished: list[Parcel]
-    arrived: list[list[Parcel]]
+    finished: list[SentMatrices]
+    arrived: list[list[SentMatrices]]
     kept: Any
 
 
@@ -66,18 +113,20 @@ class _Device:
     factors: Sequence[Any]
     others: list[Stacks]
 
-    def _depart(self, stacks: Stacks, bucket: Bucket, round_number: Any = 0, zero: Any = None) -> list[Parcel]:
+    def _depart(self, stacks: Stacks, bucket: Bucket, round_number: Any = 0, zero: Any = None) -> list[SentMatrices]:
         operands = [read_bucket(each, bucket, self.plan, round_number) for each in (stacks, *self.others)]
         return [Route(bucket, self.plan).pack_shards(x if zero is None else x + zero) for x in operands]
 
-    def _land(self, stacks: Stacks, bucket: Bucket, parcel: Parcel, round_number: Any = 0) -> Stacks:
+    def _land(self, stacks: Stacks, bucket: Bucket, parcel: SentMatrices, round_number: Any = 0) -> Stacks:
         shards = Route(bucket, self.plan).unpack_shards(parcel)
         return write_bucket(stacks, bucket, round_number, shards, self.factors)
 
-    def _go_out(self, wave: Wave, departing: list[list[Parcel]]) -> list[list[Parcel]]:
+    def _go_out(self, wave: BucketGroup, departing: list[list[SentMatrices]]) -> list[list[SentMatrices]]:
         return [list(map(Route(bucket, self.plan).go_out, parcels)) for bucket, parcels in zip(wave, departing)]
 
-    def _work(self, wave: Wave, arrived: list[list[Parcel]], round_number: Any, kept: Any) -> tuple[list[Parcel], Any]:
+    def _work(
+        self, wave: BucketGroup, arrived: list[list[SentMatrices]], round_number: Any, kept: Any
+    ) -> tuple[list[SentMatrices], Any]:
         routes = [Route(bucket, self.plan) for bucket in wave]
         operands = [list(map(route.unpack_matrices, parcels)) for route, parcels in zip(routes, arrived)]
         results, kept = self.worker(wave, operands, round_number, kept) if wave else ([], kept)
@@ -112,7 +161,7 @@ class _Device:
                 leaf = bucket.pieces[0].leaf
                 held, kept = self._loop({leaf: stacks[leaf]}, bucket, kept)
                 stacks = stacks | held
-        waves: list[Wave] = [[], [], *_waves(self.plan), [], []]
+        waves: list[BucketGroup] = [[], [], *_waves(self.plan), [], []]
         flight = _Flight([], [], kept)
         for last, present, following in zip(waves, waves[1:], waves[2:]):
             departing = [self._depart(stacks, bucket) for bucket in following]
@@ -138,13 +187,13 @@ class _Device:
 
     def _stage(
         self,
-        last: Wave,
-        present: Wave,
-        following: Wave,
+        last: BucketGroup,
+        present: BucketGroup,
+        following: BucketGroup,
         flight: _Flight,
-        departing: list[list[Parcel]],
+        departing: list[list[SentMatrices]],
         round_number: Any = 0,
-    ) -> tuple[list[Parcel], _Flight]:
+    ) -> tuple[list[SentMatrices], _Flight]:
         """Works on the present wave while the last goes home and the following comes. Returns what has come home.
 
         The barriers leave the scheduler nothing to run between the collectives' start and end but that work.

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from workbench.arguments import is_array, wrong_type
 from workbench.errors import WorkbenchError
-from workbench.optim.distribute.execute import Wave, leaf_specs, on_each_device, run_on_device
+from workbench.optim.distribute.execute import BucketGroup, leaf_specs, on_each_device, run_on_device
 from workbench.optim.distribute.plan import Bucket, MatrixPlan
 from workbench.optim.distribute.work import Pool
 from workbench.optim.muon.iteration import orthogonalize
@@ -106,7 +106,7 @@ def orthogonalize_all(
     """Orthogonalises the matrices of each of the plan's leaves, and multiplies them by the leaf's factor."""
 
     def on_device(blocks: list[Array], factors: list[Any], values: Values) -> list[Array]:
-        def worker(wave: Wave, operands: list[list[Array]], *_: Any) -> tuple[list[Array], None]:
+        def worker(wave: BucketGroup, operands: list[list[Array]], *_: Any) -> tuple[list[Array], None]:
             stacks = [stack for (stack,) in operands]
             if plan.method.platform == "cpu":
                 return [_one_at_a_time(stack, bucket, plan, values) for stack, bucket in zip(stacks, wave)], None

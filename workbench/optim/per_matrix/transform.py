@@ -16,16 +16,21 @@ from workbench.devices.hardware import chip_of
 from workbench.errors import WorkbenchError
 from workbench.optim.distribute.checks import check_arrays, check_bucket_bytes
 from workbench.optim.distribute.exchange import Route
-from workbench.optim.distribute.execute import Wave, as_stacks, leaf_specs, on_each_device, run_on_device
+from workbench.optim.distribute.execute import (
+    BucketGroup,
+    as_stacks,
+    leaf_specs,
+    on_each_device,
+    read_bucket,
+    run_on_device,
+)
 from workbench.optim.distribute.leaves import describe, only_matrices, spread_shardings, target_device, with_matrices
 from workbench.optim.distribute.placement import place
 from workbench.optim.distribute.plan import Bucket, MatrixPlan
-from workbench.optim.distribute.stacks import read_bucket
-from workbench.optim.per_matrix.one_matrix import OneMatrix
+from workbench.optim.per_matrix.one_matrix import OneMatrix, Traits
 from workbench.optim.per_matrix.owned_state import OwnedState, buffer_spec, empty_buffers
 from workbench.optim.per_matrix.owner import Owner
 from workbench.optim.per_matrix.packing import Buffers, Kind, OwnedWork, kind_of, packing_of
-from workbench.optim.per_matrix.tracing import Traits
 from workbench.sharding.rules import active_mesh, leaf_name
 
 Array = jax.Array
@@ -109,7 +114,7 @@ def _updates(
             for kind, matrix in matrices.items()
         }
 
-        def worker(wave: Wave, operands: list[list[Array]], number: Any, buffers: Buffers) -> tuple:
+        def worker(wave: BucketGroup, operands: list[list[Array]], number: Any, buffers: Buffers) -> tuple:
             results = []
             for bucket, own in zip(wave, operands):
                 owner = Owner(packing_of(plan), bucket, number)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from workbench.config import hooks
+from workbench.runs import hooks
 from workbench.runs.directory.logs import Log
 from workbench.urls import holds_secret
 
@@ -35,50 +35,28 @@ def edited_since(events: Events) -> list[str]:
     return [path for path in present if present[path] != last[path]]
 
 
-def _is_named(path: str, references: Iterable[str], others: Collection[str]) -> bool:
-    """Returns whether a reference names the file that was at `path`. It may have moved since."""
-    for reference in references:
-        source = reference.rpartition(":")[0]
-        stem = source.replace(".", "/")
-        endings = (f"/{Path(source).name}",) if source.endswith(".py") else (f"/{stem}.py", f"/{stem}/__init__.py")
-        namesakes = [other for other in others if other.endswith(endings)]
-        if path == source or source not in others and path == min(namesakes, key=len, default=None):
-            return True
-    return False
-
-
-def manifest_entries(sources: Mapping[str, bytes], references: Collection[str]) -> dict[str, dict[str, str]]:
+def manifest_entries(sources: Mapping[str, bytes], named: Collection[str]) -> dict[str, dict[str, str]]:
     """Returns what a checkpoint records of the files that trained it.
 
-    `code` has the text of those that the config names. `uncopied_code` has only the checksums of those that they
+    `code` has the text of those that the config has `named`. `uncopied_code` has only the checksums of those that they
     import, which may hold keys, and of any file in which a URL has a secret.
     """
     texts = {path: source.decode(errors="surrogateescape") for path, source in sources.items()}
-    copied = {
-        path: text for path, text in texts.items() if _is_named(path, references, texts) and not holds_secret(text)
-    }
+    copied = {path: text for path, text in texts.items() if path in named and not holds_secret(text)}
     others = {path: source for path, source in sources.items() if path not in copied}
     return {"code": copied, "uncopied_code": hooks.checksums(others)}
 
 
-def _copied_sources(manifest: Mapping[str, Any]) -> dict[str, bytes]:
+def copied_sources(manifest: Mapping[str, Any]) -> dict[str, bytes]:
     return {path: text.encode(errors="surrogateescape") for path, text in manifest.get("code", {}).items()}
-
-
-def without_imported(manifest: dict[str, Any], references: Collection[str]) -> dict[str, Any]:
-    """Returns a checkpoint's manifest without the imported files that release 3135cd3 copied into it."""
-    if "uncopied_code" in manifest:
-        return manifest
-    entries = manifest_entries(_copied_sources(manifest), references)
-    return manifest | entries if entries["uncopied_code"] else manifest
 
 
 def that_trained(manifest: Mapping[str, Any], references: Iterable[str], events: Events) -> dict[str, bytes]:
     """Returns the copied files that trained a checkpoint, by their present paths.
 
-    The manifests of release e4e68e8 have none, so a file is taken from the disk if it is unchanged.
+    A file that the manifest lacks, such as one that a fork has added, is taken from the disk if it is unchanged.
     """
-    trained = _copied_sources(manifest)
+    trained = copied_sources(manifest)
     by_name = {Path(path).name: source for path, source in trained.items()}
     then = latest_checksums(event for event in events if event["step"] < max(manifest["step"], 1))
     for file in named_files(references):
@@ -91,7 +69,7 @@ def that_trained(manifest: Mapping[str, Any], references: Iterable[str], events:
     return trained
 
 
-def has_only_moved(folder: Path, record: dict[str, Any], old: str | None, new: str | None) -> bool:
+def has_only_moved(folder: Path, at_first: dict[str, str], old: str | None, new: str | None) -> bool:
     """Returns whether the reference `new` names the same function as `old` did, in the same file at another path."""
     files = named_files(filter(None, (old, new)))
     if len(files) < 2 or str(old).rpartition(":")[2] != str(new).rpartition(":")[2]:
@@ -101,6 +79,6 @@ def has_only_moved(folder: Path, record: dict[str, Any], old: str | None, new: s
     if before.name == after.name and str(after) in latest_checksums(events):  # it has trained from there already
         return True
     present = hooks.checksums(hooks.present_sources([str(old), str(new)]))
-    versions = [record.get("code", {}), *(event.get("checksums", {}) for event in events)]
+    versions = [at_first, *(event.get("checksums", {}) for event in events)]
     known = {version.get(str(before)) for version in [*versions, present]} - {None}
     return present.get(str(after)) in known

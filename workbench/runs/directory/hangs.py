@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench.config import hooks
+from workbench.runs import hooks
 
 EXIT_CODE = 75  # EX_TEMPFAIL, with which a worker asks its launcher for another try
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+) in (?P<function>.*)')

@@ -6,14 +6,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from workbench.checkpoints import arrays
-from workbench.checkpoints.peers import Peers
-from workbench.checkpoints.store import VISIBLE_WITHIN_SECONDS, wait_until_visible
 from workbench.errors import RunFailed, WorkbenchError
+from workbench.runs.checkpoints import arrays
+from workbench.runs.checkpoints.store import VISIBLE_WITHIN_SECONDS, wait_until_visible
 from workbench.runs.directory.run_directory import RunDirectory
+from workbench.runs.group import Group
 from workbench.runs.placement import whole_number
-from workbench.training.memory_limits import check_fits
-from workbench.training.program import Program
+from workbench.runs.training.compiling import check_fits
+from workbench.runs.training.program import Program
 
 T = TypeVar("T")
 _TRIES_AT_THE_NEWEST = 5
@@ -29,21 +29,10 @@ def _visible_by(run: RunDirectory) -> float:
     return deadline
 
 
-def _find_foreign_row(run: RunDirectory, step: int) -> str | None:
-    """A format-1 checkpoint does not name its run, but its loss must be the one that this run logged."""
-    manifest = run.store.read_manifest(step)
-    if manifest["run"] or not manifest["metrics"]:
-        return None
-    logged = [row["loss"] for row in run.metrics.read() if row["step"] == step and "loss" in row]
-    if logged and logged[-1] != manifest["metrics"]["loss"]:
-        return "its loss is not the one in metrics.jsonl, so it belongs to another run"
-    return None
-
-
-def _find_damage(run: RunDirectory, step: int, peers: Peers, visible_by: float) -> str | None:
-    return peers.decide(
-        lambda: run.store.find_damage(step, peers.rank, peers.size, visible_by),
-        lambda verdicts: next(filter(None, verdicts), None) or _find_foreign_row(run, step),
+def _find_damage(run: RunDirectory, step: int, group: Group, visible_by: float) -> str | None:
+    return group.decide(
+        lambda: run.store.find_damage(step, group.rank, group.size, visible_by),
+        lambda verdicts: next(filter(None, verdicts), None),
     )
 
 
@@ -51,11 +40,11 @@ def _reported_steps(run: RunDirectory) -> set[int]:
     return {event["step"] for event in run.events.read() if event["event"] == "checkpoint"}
 
 
-def _newest_good(run: RunDirectory, steps: list[int], peers: Peers, visible_by: float) -> tuple[int, dict[int, str]]:
+def _newest_good(run: RunDirectory, steps: list[int], group: Group, visible_by: float) -> tuple[int, dict[int, str]]:
     """Returns the last of `steps` that is whole, and what is wrong with each later one."""
     damaged: dict[int, str] = {}
     for step in reversed(steps):
-        if (damage := _find_damage(run, step, peers, visible_by)) is None:
+        if (damage := _find_damage(run, step, group, visible_by)) is None:
             return step, damaged
         damaged[step] = damage
     found = "; ".join(f"step {bad} is damaged ({why})" for bad, why in damaged.items()) or "they have been removed"
@@ -66,14 +55,14 @@ def _describe_damage(bad: int, why: str, good: int) -> str:
     return f"The checkpoint of step {bad} is damaged ({why}), so step {good} is used."
 
 
-def choose_start(run: RunDirectory, peers: Peers) -> int | None:
+def choose_start(run: RunDirectory, group: Group) -> int | None:
     """Returns the newest good step, and sets later ones aside. None means that the run never saved one."""
     visible_by = _visible_by(run)
-    steps, has_saved = peers.from_leader(lambda: (_listed_steps(run), bool(_reported_steps(run))))
+    steps, has_saved = group.from_leader(lambda: (_listed_steps(run), bool(_reported_steps(run))))
     if not steps and not has_saved:
         return None
-    good, damaged = _newest_good(run, steps, peers, visible_by)
-    for bad, why in damaged.items() if peers.leader else ():
+    good, damaged = _newest_good(run, steps, group, visible_by)
+    for bad, why in damaged.items() if group.leader else ():
         run.store.set_aside(bad)
         message = f"{_describe_damage(bad, why, good)} It was moved to damaged/."
         run.log_event("damaged", bad, message=message)
@@ -103,7 +92,7 @@ def read_snapshot(run: RunDirectory, step: int | None, read: Callable[[int | Non
         steps = _steps_to_try(run, step)
         reading = steps[-1:]
         try:
-            good, damaged = _newest_good(run, steps, Peers(), 0)
+            good, damaged = _newest_good(run, steps, Group(), 0)
             reading = [good, *damaged]
             result = read(good)
         except Exception:

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
+import operator
 import os
 import re
 import time
@@ -10,24 +12,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import pydantic
-
 from workbench.arguments import expand_home
-from workbench.checkpoints.store import CheckpointStore, Retention
-from workbench.compat.stray_arrays import gather_strays
-from workbench.config.sections import Config
 from workbench.disk import read_json, write_atomically
 from workbench.errors import RunFailed, WorkbenchError, quoted
-from workbench.runs.control.commands import Command
+from workbench.runs.checkpoints.store import CheckpointStore, Retention
+from workbench.runs.config import Config
 from workbench.runs.directory import hangs, locks, stored_config
 from workbench.runs.directory.logs import Log, last_error
-from workbench.training.kind import TaskKind, kind_of
+from workbench.runs.directory.status import ACTIVE, Status, read_status, write_status
+from workbench.runs.record import FORMAT, Record
+from workbench.runs.task import RunView, load_task
+from workbench.settings import yaml_text
+from workbench.settings.sections import Key
 from workbench.units import format_count
 from workbench.urls import hide_secrets
 
-FORMAT = 2
-ACTIVE = ("starting", "running")
-WAITING = "waiting for devices"
 LOCAL_LOCKS = (
     "On some file systems a lock (flock) is local to each host, as on BeeGFS by default, so a trainer on another host "
     "counts as alive until it has been silent for elastic.heartbeat_seconds."
@@ -35,69 +34,23 @@ LOCAL_LOCKS = (
 _ROLES = ("owner", "writer")
 
 
-@dataclasses.dataclass(frozen=True)
-class Status:
-    """Where a run stands.
-
-    Attributes:
-      state: created, starting, running, paused, stopped, finished or failed.
-      step: How many steps are done.
-      devices: The device count over all processes, or None before it is known.
-      mesh: The mesh's sizes, as text.
-      message: What the run waits for, or why it failed.
-      until: The step at which it will pause.
-      launcher: Who owns the processes: inline (`Run.train`), local (`Run.start`), torchrun or external.
-      capacity: How many devices those processes can reach.
-      platform: JAX's name for the devices. On "cpu" they are virtual.
-      updated: When this was written, in seconds since 1970.
-      lacks_devices: Whether a run that is starting has too few devices to do so.
-    """
-
-    __pydantic_config__ = pydantic.ConfigDict(extra="forbid")
-
-    state: str = "created"
-    step: int = 0
-    devices: int | None = None
-    mesh: str | None = None
-    processes: int = 1
-    message: str = ""
-    until: int | None = dataclasses.field(default=None, repr=False)
-    launcher: str | None = dataclasses.field(default=None, repr=False)
-    capacity: int | None = dataclasses.field(default=None, repr=False)
-    platform: str | None = dataclasses.field(default=None, repr=False)
-    updated: float = dataclasses.field(default=0.0, repr=False)
-    lacks_devices: bool = dataclasses.field(default=False, repr=False)
-
-    @property
-    def phase(self) -> str:
-        """The state, or "waiting for devices" while a run cannot start for want of them."""
-        return WAITING if self.state == "starting" and self.lacks_devices else self.state
-
-    def describe(self, steps: int) -> str:
-        """Returns a sentence about a run of `steps` steps."""
-        devices = f"{self.devices} {'virtual ' * (self.platform == 'cpu')}device{'s' * (self.devices != 1)}"
-        where = f" on {self.mesh} ({devices}{f' in {self.processes} processes' * (self.processes > 1)})"
-        is_placed = self.devices and self.phase != WAITING
-        return f"{self.phase} at step {self.step} of {steps}{where if is_placed else ''}."
-
-
-_STATUS = pydantic.TypeAdapter(Status)
-
-
-def _read_record(folder: Path) -> dict[str, Any]:
+def read_run_json(folder: Path) -> dict[str, Any]:
+    """Returns the content of a run's `run.json`, in any format that this release knows."""
+    if not (folder / "run.json").is_file():
+        raise WorkbenchError(f"{folder} is not a run directory: it has no run.json. Make one with `workbench train`.")
     try:
-        record = read_json(folder / "run.json")
+        values = read_json(folder / "run.json")
     except PermissionError as error:
         raise RunFailed(f"Cannot read {error.filename}: {error.strerror}.") from None
-    if isinstance(number := record.get("format"), int) and number not in range(1, FORMAT + 1):
+    if not isinstance(number := values.get("format"), int):
+        raise WorkbenchError(f"{folder / 'run.json'} is damaged: it has no format. Put back a copy of it.")
+    if number not in range(1, FORMAT + 1):
         raise WorkbenchError(f"{folder} has format {number}, and this release reads 1 to {FORMAT}. Upgrade it.")
-    for key, kind in {"format": int, "id": str}.items():
-        if not isinstance(record.get(key), kind):
-            raise WorkbenchError(f"{folder / 'run.json'} is damaged: it has no {key}. Put back a copy of it.")
-    for key in ("config", "code"):
-        if not isinstance(record.get(key, {}), dict):
-            raise WorkbenchError(f"{folder / 'run.json'} is damaged: its {key} is wrong. Put back a copy of it.")
-    return record
+    return values
+
+
+def record_as_text(record: Record) -> str:
+    return json.dumps(record.model_dump(), indent=1)
 
 
 def _describe_unseen(holder: locks.Holder | None) -> str:
@@ -120,48 +73,81 @@ def local_path(directory: str | os.PathLike[str]) -> Path:
 
 
 class RunDirectory:
-    """A run's config, status, logs, commands and locks."""
+    """A run's record, config, status, logs and locks. `runs.opening.open_run` makes one for any format.
 
-    def __init__(self, path: str | os.PathLike[str]):
-        self.path = local_path(path)
-        if not (self.path / "run.json").is_file():
-            raise WorkbenchError(f"{path} is not a run directory: it has no run.json. Make one with `workbench train`.")
-        self.record = _read_record(self.path)
-        try:
-            self.config = stored_config.read_config(self.path, self.record)
-        except WorkbenchError:  # the run can still be watched, stopped and restored
-            if (pinned := stored_config.pinned_config(self.path, self.record)) is None:
-                raise
-            self.config = pinned
-        algorithm = "sha256" if self.record["format"] == 1 else "xxh3_128"
-        self.store = CheckpointStore(self.path, self.record["id"], algorithm)
-        gather_strays(self.store)
+    Attributes:
+      config: What `config.yaml` says, but for paths of inputs that have not been checked yet. If that file cannot be
+        used, it is the config that the run last accepted, so that the run can still be watched, stopped and restored.
+    """
+
+    def __init__(self, path: Path):
+        self.path = path
+        self.metrics = Log(path / "metrics.jsonl", {"step": int})
+        self.events = Log(path / "events.jsonl", {"step": int, "event": str, "time": float | int})
         self._locks: list[locks.Lock] = []
-        self.metrics = Log(self.path / "metrics.jsonl", {"step": int})
-        self.events = Log(self.path / "events.jsonl", {"step": int, "event": str, "time": float | int})
+        self._take_record()
+        with contextlib.suppress(WorkbenchError):
+            self._take_config()
+
+    def _read_record(self) -> Record:
+        return Record.read(read_run_json(self.path), self.path / "run.json")
+
+    def _read_settings(self) -> dict[str, Any]:
+        if not (path := self.path / "config.yaml").is_file():
+            raise WorkbenchError(f"{path} is missing. {stored_config.REMEDY}")
+        return yaml_text.read_yaml(path)
+
+    def _take_record(self) -> None:
+        self.record = self._read_record()
+        self.config = self.pinned = stored_config.pinned_config(self.record, self.path / "run.json")
+
+    def _edited_config(self) -> Config:
+        return stored_config.check_edits(self.path / "config.yaml", self._read_settings(), self.record, self.pinned)
+
+    def _take_config(self) -> None:
+        edited = self._edited_config()
+        paths = {key: operator.attrgetter(key)(self.pinned) for key in self.pinned.keys_marked(Key.INPUT)}
+        self.config = edited.override(paths)
+
+    def reload_config(self) -> Config:
+        """Takes up edits to `config.yaml`, before training. One that changes the experiment is refused."""
+        self.check_in_place()
+        self._take_record()
+        self._take_config()
+        return self.config
 
     @property
-    def kind(self) -> TaskKind:
-        """What the run trains."""
-        return kind_of(self.config)
+    def store(self) -> CheckpointStore:
+        return CheckpointStore(self.path, self.record.id)
 
     @property
     def retention(self) -> Retention:
         settings = self.config.checkpoint
         return Retention(settings.every, settings.keep, settings.keep_every)
 
-    def reload_config(self) -> Config:
-        """Takes up edits to `config.yaml`, before training. One that changes the experiment is refused."""
-        self.check_in_place()
-        self.record = _read_record(self.path)
-        self.config = stored_config.read_config(self.path, self.record)
-        return self.config
+    def view(self, config: Config | None = None) -> RunView:
+        """Returns what a task sees of the run."""
+        record = self.record
+        return RunView(self.path, config or self.config, record.inputs, record.position, bool(self.store.steps()))
 
-    def recorded(self, key: str) -> Any:
-        """Returns what the task recorded in `run.json`."""
-        if key not in self.record:
-            raise WorkbenchError(f"{self.path / 'run.json'} is damaged: it has no {key}. Put back a copy of it.")
-        return self.record[key]
+    def meanings(self, config: Config) -> list[Config]:
+        """Returns what a config that is given to the run again may mean, the likeliest first."""
+        return [stored_config.with_defaults_of(self.record, self.pinned, config)]
+
+    def accept(self, config: Config | None = None) -> None:
+        """Has the task check a config of the run's experiment, by default `config.yaml`, and takes it up in memory."""
+        task, config = load_task(config or self._edited_config())
+        inputs = task.accept(self.view(self.pinned.for_task(task)), config)
+        self.config = self.pinned = config.without_secrets()
+        self.record = self.record.model_copy(update={"inputs": inputs, "settings": stored_config.as_text(self.config)})
+
+    def write_config(self) -> None:
+        write_atomically(self.path / "config.yaml", stored_config.as_text(self.config), durable=True)
+
+    def write_record(self) -> None:
+        """Stores what `accept` has taken up. The caller holds a lock."""
+        if read_run_json(self.path) != json.loads(text := record_as_text(self.record)):
+            write_atomically(self.path / "run.json", text, durable=True)
 
     def pinned_event(self) -> dict[str, Any] | None:
         """Returns the event with the fingerprint that a user's task gave when the run first trained."""
@@ -170,7 +156,7 @@ class RunDirectory:
     def check_in_place(self) -> None:
         """Raises if the run has been moved, deleted or taken over. Nothing may then be written at its path."""
         try:
-            is_here = read_json(self.path / "run.json").get("id") == self.record["id"]
+            is_here = read_json(self.path / "run.json").get("id") == self.record.id
         except (FileNotFoundError, NotADirectoryError):
             is_here = False
         if not is_here:
@@ -237,18 +223,10 @@ class RunDirectory:
 
     def written_status(self) -> Status:
         """Returns the status as last written, whether or not its writer lives."""
-        path = self.path / "status.json"
-        try:
-            return _STATUS.validate_python(json.loads(path.read_bytes()))
-        except pydantic.ValidationError as error:
-            problem = error.errors()[0]
-            what = f"its key {problem['loc'][0]!r} is unknown or wrong" if problem["loc"] else "it holds no object"
-            raise WorkbenchError(f"{path} is damaged: {what}. Delete the file, and the run writes it anew.") from None
-        except PermissionError as error:
-            raise RunFailed(f"Cannot read {path}: {error.strerror}.") from None
-        except (FileNotFoundError, ValueError):  # never written, or emptied by a power cut
-            step = max(self.store.steps(), default=0)
-            return Status("stopped", step) if step else Status()
+        if status := read_status(self.path / "status.json"):
+            return status
+        step = max(self.store.steps(), default=0)
+        return Status("stopped", step) if step else Status()
 
     def status(self) -> Status:
         try:
@@ -276,16 +254,19 @@ class RunDirectory:
         """Returns the hang that has ended the latest workers, if one has."""
         return hangs.find(self.events.read())
 
+    def describe_damage(self) -> str:
+        """Returns which checkpoints the latest start set aside and the step that it went back to, or "" if none."""
+        since_start = itertools.takewhile(lambda event: event["event"] != "starting", reversed(self.events.read()))
+        damaged = [event for event in since_start if event["event"] == "damaged"]
+        return "\n".join(event.get("message", "") for event in reversed(damaged))
+
     def wants_retry(self) -> bool:
         """Returns whether the workers have left after a hang, with retries to spare, for their launcher to restart."""
         return self.find_hang() is not None and self.written_status().state in ACTIVE and not self.alive
 
     def update_status(self, **changes: Any) -> None:
         status = dataclasses.replace(self.written_status(), **changes, updated=time.time())
-        values = dataclasses.asdict(status) | {"message": hide_secrets(status.message)}
-        if not status.lacks_devices:  # the first release of format 2 refuses this key
-            del values["lacks_devices"]
-        write_atomically(self.path / "status.json", json.dumps(values))
+        write_status(self.path / "status.json", status)
 
     def set_state(self, state: str, message: str = "", **changes: Any) -> None:
         """Changes the state, and logs the change as an event."""
@@ -316,5 +297,5 @@ class RunDirectory:
             elif (status.state, status.message) != ("failed", message):
                 self.set_state("failed", message)
 
-    def profile_folder(self, command: Command) -> Path:
-        return self.path / "profiles" / command.id
+    def profile_folder(self, command_id: str) -> Path:
+        return self.path / "profiles" / command_id

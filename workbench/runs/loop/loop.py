@@ -14,22 +14,18 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from workbench.config import hooks
-from workbench.runs.control.command_queue import CommandQueue
-from workbench.runs.control.commands import Command
+from workbench.runs import hooks
+from workbench.runs.commands import Command, CommandQueue
 from workbench.runs.directory.recovery import load_state
-from workbench.runs.directory.stored_config import pinned_config
-from workbench.runs.loop import moves
-from workbench.runs.loop.boundaries import Boundaries
-from workbench.runs.loop.placed import Placed
+from workbench.runs.directory.run_directory import RunDirectory
+from workbench.runs.group import Boundaries, Group
 from workbench.runs.loop.recorder import Recorder
 from workbench.runs.loop.saves import Saves
-from workbench.runs.loop.stepper import Done
-from workbench.runs.watchdog.dispatch import Dispatcher
-from workbench.runs.watchdog.escapes import Stalled
-from workbench.runs.watchdog.stacks import line_of_function
-from workbench.runs.watchdog.watchdog import Watchdog
-from workbench.runs.workers.group import Group
+from workbench.runs.loop.stepper import Dispatcher, Done
+from workbench.runs.loop.trainer import Move, Trainer, carry_out, needs_new_processes
+from workbench.runs.training.program import Program
+from workbench.runs.watchdog.handlers import Stalled
+from workbench.runs.watchdog.watchdog import Watchdog, line_of_function
 from workbench.sharding.mesh import make_mesh
 
 KEPT_PLACEMENTS = 4  # compiled for meshes that the run may return to
@@ -63,6 +59,7 @@ class Loop:
 
     def __init__(
         self,
+        run: RunDirectory,
         group: Group,
         watchdog: Watchdog,
         until: int | None,
@@ -72,7 +69,9 @@ class Loop:
         supervised: bool = False,
     ):
         """An `elastic` launcher restarts the group after a signal. A `supervised` group can ask for other processes."""
-        self.group, self.run, self.config = group, group.run, group.run.config
+        self.run = run
+        self.group = group
+        self.config = run.config
         self.signal: int | None = None
         self._watchdog = watchdog
         self._dispatcher = Dispatcher(watchdog.check)
@@ -85,13 +84,12 @@ class Loop:
         self._supervised = supervised
         self._queue = CommandQueue(self.run)
         self._ended_by: Command | None = None
-        self._move: moves.Move | None = None
+        self._move: Move | None = None
         self._trace: _Trace | None = None
-        self._kind = self.run.kind
         self._place = functools.lru_cache(KEPT_PLACEMENTS)(self._new_placement)
         self._compiler = concurrent.futures.ThreadPoolExecutor(1, "resize")
         self._record = Recorder(self.run, group.leader, progress)
-        self._saves = Saves(group, self._record)
+        self._saves = Saves(run, group, self._record)
         watchdog.is_excused = lambda: bool((move := self._move) and not move.compiling.done())
 
     def train(self, mesh: Mesh, rehearse: bool = False) -> str:
@@ -105,7 +103,7 @@ class Loop:
                     else:
                         time.sleep(0.02)
                 self._end_trace()
-                self._saves.save(self._placed, self.step)
+                self._saves.save(self._trainer, self.step)
                 self._record.close()  # a client that sees the end may read the event files at once
                 if end != "paused" or self._paused_at is None:
                     self._set_state(end)
@@ -145,32 +143,33 @@ class Loop:
         self._paused_at = time.monotonic() if state == "paused" else None
         self._record.state(state, self.step, self._until, message)
 
-    def _new_placement(self, mesh: Mesh) -> Placed:
-        program = self._kind.build(self.config, mesh, self.run, self._watchdog.watching)
-        return Placed(program, self._watchdog, self._dispatcher)
+    def _new_placement(self, mesh: Mesh) -> Trainer:
+        program = Program(self.config, mesh, self._view, self._watchdog.watching)
+        return Trainer(program, self._watchdog, self._dispatcher)
 
     def _prepare(self, mesh: Mesh, rehearse: bool) -> None:
         began = time.perf_counter()
-        self._placed = self._place(mesh)  # first, so that a mistake in the user's code touches no checkpoint
-        self._record.pin_data(self._placed.program)
-        if self.run.store.steps() and (accepted := pinned_config(self.run.path, self.run.record)):
-            self._kind.check_change(accepted, self.config)  # config.yaml may have been edited
+        self.run.accept()
+        self.config = self.run.config
+        self._view = self.run.view()
+        self._trainer = self._place(mesh)  # first, so that a mistake in the user's code touches no checkpoint
+        self._record.pin_data(self._trainer.program)
         saved = self._saves.choose()
         self.step = saved or 0
-        self._placed.state = jax.block_until_ready(load_state(self.run, self._placed.program, saved))
-        self._placed.compiled()
+        self._trainer.state = jax.block_until_ready(load_state(self.run, self._trainer.program, saved))
+        self._trainer.compiled()
         if rehearse:
-            self.group.meet("restore and compile")
-            self._placed.rehearse(self.step + 1)
+            self.group.exchange()
+            self._trainer.rehearse(self.step + 1)
         self._watchdog.check()
         self._record.begin(self.step)  # only now, so that a failure to load drops no metrics
         self._saves.begin()
         self._record.event("compiled", self.step, seconds=time.perf_counter() - began)
-        self.group.meet("restore and compile")
-        self._record.placement(self._placed, self.group.size, self.step)
+        self.group.exchange()
+        self._record.placement(self._trainer, self.group.size, self.step)
         self._watchdog.placed(mesh.size, self.run.metrics.recent())
-        self._watchdog.step_line = line_of_function(self._placed.program.task.step)
-        self._go_on(self._record.note_code(self.step, self._placed.code))
+        self._watchdog.step_line = line_of_function(self._trainer.program.task.step)
+        self._go_on(self._record.note_code(self.step, self._trainer.code))
 
     def _go_on(self, message: str) -> None:
         """Has the loop take steps, unless the run has already reached the step at which it is to pause."""
@@ -183,7 +182,7 @@ class Loop:
         """Begins a step. It is left in flight, unless what follows needs its state."""
         train = self.config.train
         checkpoint = self.config.checkpoint
-        steps = self._placed.steps
+        steps = self._trainer.steps
         number = self.step + 1
         if not steps.is_ready_for(number):
             self._settle()
@@ -200,7 +199,7 @@ class Loop:
         if ends_trace:
             self._end_trace()
         if saves:
-            self._saves.save(self._placed, self.step, wait=False)
+            self._saves.save(self._trainer, self.step, wait=False)
         self._boundaries.make_due()  # all that may have taken much longer than a step
 
     def _note(self, done: Done | None, evaluates: bool = False) -> None:
@@ -208,13 +207,13 @@ class Loop:
             return
         self._watchdog.note_step(done.metrics["seconds"])
         self._boundaries.note_step(done.metrics["seconds"])
-        metrics = _with_held_out(done.metrics, self._placed.evaluate()) if evaluates else done.metrics
+        metrics = _with_held_out(done.metrics, self._trainer.evaluate()) if evaluates else done.metrics
         self._watchdog.check()
-        self._record.metrics(done.number, metrics, self._placed)
+        self._record.metrics(done.number, metrics, self._trainer)
 
     def _settle(self) -> None:
         """Waits for the step in flight, and records it."""
-        self._note(self._placed.steps.finish())
+        self._note(self._trainer.steps.finish())
 
     def _boundary(self) -> str | None:
         """Does what the group agrees on between two steps. Returns a state if the loop should end."""
@@ -229,7 +228,7 @@ class Loop:
             return "finished"
         if has_arrived:
             self._pause()
-        if self.group.size > 1:  # every process must start its collectives in the same order
+        if self.group.size > 1:  # an error in the step must be reported with that step
             self._settle()
         votes = self._exchange(self._vote())
         self._boundaries.passed(self.step, votes[0]["steps"])
@@ -247,7 +246,7 @@ class Loop:
         return None
 
     def _exchange(self, vote: dict[str, Any]) -> list[dict[str, Any]]:
-        """This collective can hang as a step can. It is watched unless another process may be busy with more."""
+        """Exchanges votes. The wait is limited as a step is, unless another process may be busy otherwise."""
         is_watched = self._has_only_stepped and self._paused_at is None and self.group.size > 1
         self._has_only_stepped = False
         with self._watchdog.watching(self.step + 1, on_devices=True) if is_watched else contextlib.nullcontext():
@@ -280,9 +279,9 @@ class Loop:
 
     def _pause(self) -> None:
         self._settle()
-        self._placed.steps.forget_batch()  # the data may change before the run goes on
+        self._trainer.steps.forget_batch()  # the data may change before the run goes on
         self._end_trace()
-        self._saves.save(self._placed, self.step)
+        self._saves.save(self._trainer, self.step)
         self._set_state("paused")
 
     def _obey(self, command: Command) -> str | None:
@@ -303,7 +302,7 @@ class Loop:
             case "retire":
                 self._answer(command, f"Another process is already training in {self.run.path}.")
             case "checkpoint":
-                self._saves.save(self._placed, self.step, by_hand=True)
+                self._saves.save(self._trainer, self.step, by_hand=True)
             case "pause":
                 if self._move:
                     self._move.resumes = False
@@ -321,7 +320,7 @@ class Loop:
 
     def _begin_trace(self, command: Command) -> None:
         self._take(command)
-        jax.profiler.start_trace(self.run.profile_folder(command))
+        jax.profiler.start_trace(self.run.profile_folder(command.id))
         self._trace = _Trace(command, self.step + command.steps)
 
     def _end_trace(self) -> None:
@@ -334,10 +333,10 @@ class Loop:
         training = self._paused_at is None
         if training and command.only_resumes:
             self._answer(command)
-        elif not moves.needs_new_processes(command, self.group.size):
+        elif not needs_new_processes(command, self.group.size):
             self._take(command)
             resumes = command.name == "resume" and (not training or command.until is not None)
-            self._move = moves.Move(command, self._compiler.submit(self._compile, command), resumes)
+            self._move = Move(command, self._compiler.submit(self._compile, command), resumes)
         elif self._supervised:  # the supervisor finds the command taken, and answers it
             self._take(command)
             self._until = self._until if training else self.step
@@ -347,29 +346,29 @@ class Loop:
             self._answer(command, f"This run's launcher gave it {given}. Stop it to use others.")
         return None
 
-    def _compile(self, command: Command) -> Placed:
-        stays = command.mesh in (None, self._placed.mesh_text)
-        if hooks.present_sources(self.config.hooks().values()) != self._placed.code:
+    def _compile(self, command: Command) -> Trainer:
+        stays = command.mesh in (None, self._trainer.mesh_text)
+        if hooks.present_sources(self.config.hooks().values()) != self._trainer.code:
             self._place.cache_clear()
         elif stays:
-            return self._placed
-        mesh = self._placed.mesh if stays else make_mesh(str(command.mesh), command.devices, explicit=False)
+            return self._trainer
+        mesh = self._trainer.mesh if stays else make_mesh(str(command.mesh), command.devices, explicit=False)
         return self._place(mesh).compiled()
 
     def _finish_move(self) -> None:
         """Moves the state, in memory, onto the mesh that was compiled for while training went on."""
         move, self._move = self._move, None
         assert move
-        if failure := moves.carry_out(self.group, move, self._placed, self.step):
-            refusal = f"The run cannot {move.command.name}, and stays on {self._placed.mesh_text}. {failure}"
+        if failure := carry_out(self.group, move, self._trainer, self.step):
+            refusal = f"The run cannot {move.command.name}, and stays on {self._trainer.mesh_text}. {failure}"
             self._record.event("refused", self.step, message=refusal)
             return self._answer(move.command, refusal)
-        placed = move.compiling.result()
-        if placed is not self._placed:
-            self._placed = placed
-            self._watchdog.placed(placed.mesh.size)
-            self._record.placement(placed, self.group.size, self.step)
-        edited = self._record.note_code(self.step, placed.code)
+        trainer = move.compiling.result()
+        if trainer is not self._trainer:
+            self._trainer = trainer
+            self._watchdog.placed(trainer.mesh.size)
+            self._record.placement(trainer, self.group.size, self.step)
+        edited = self._record.note_code(self.step, trainer.code)
         if move.resumes:
             self._until = move.command.until
             self._go_on(edited)

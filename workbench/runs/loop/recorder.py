@@ -8,17 +8,15 @@ from typing import Any
 
 import jax
 
-from workbench.config import hooks
 from workbench.devices import runtime
 from workbench.disk import write_atomically
 from workbench.errors import WorkbenchError
-from workbench.runs.directory import code, stored_config
+from workbench.runs import hooks
+from workbench.runs.directory import code
 from workbench.runs.directory.run_directory import RunDirectory
-from workbench.runs.loop.event_files import EventFiles
-from workbench.runs.loop.placed import Placed
-from workbench.runs.loop.progress import Progress
-from workbench.runs.loop.row_writer import RowWriter
-from workbench.training.program import Program
+from workbench.runs.loop.outputs import EventFiles, Progress, RowWriter
+from workbench.runs.loop.trainer import Trainer
+from workbench.runs.training.program import Program
 
 
 class Recorder:
@@ -54,8 +52,7 @@ class Recorder:
         run = self._run
         run.store.clear_unfinished()
         run.reserve_space()
-        if "config" not in run.record:  # format 1 did not pin its experiment
-            stored_config.write_record(run.path, run.config, run.record)
+        run.write_record()
         self.row = run.store.read_manifest(step)["metrics"] if step else None
         rows = run.metrics.read()
         if lost := [row for row in rows if row["step"] > step]:
@@ -94,22 +91,22 @@ class Recorder:
             self.event("code", step, checksums=now)
         return ""
 
-    def placement(self, placed: Placed, processes: int, step: int) -> None:
+    def placement(self, trainer: Trainer, processes: int, step: int) -> None:
         if not self._leader:
             return
         self.flush()
-        where = {"devices": placed.mesh.size, "mesh": placed.mesh_text, "processes": processes}
-        write_atomically(self._run.path / "layout.json", json.dumps(dataclasses.asdict(placed.program.layout())))
+        where = {"devices": trainer.mesh.size, "mesh": trainer.mesh_text, "processes": processes}
+        write_atomically(self._run.path / "layout.json", json.dumps(dataclasses.asdict(trainer.program.layout())))
         self._run.log_event("placed", step, **where)
-        platform = runtime.target_of(placed.mesh).platform
+        platform = runtime.target_of(trainer.mesh).platform
         self._run.update_status(**where, step=step, capacity=jax.device_count(), platform=platform)
 
-    def metrics(self, step: int, values: dict[str, float], placed: Placed) -> None:
+    def metrics(self, step: int, values: dict[str, float], trainer: Trainer) -> None:
         if not self._leader:
             return
-        tokens = (self.row["tokens"] if self.row else 0) + placed.program.tokens_per_step
-        self.row = {"step": step, **values, "devices": placed.mesh.size, "tokens": tokens, "time": time.time()}
-        self.trained_by = placed.code
+        tokens = (self.row["tokens"] if self.row else 0) + trainer.program.batch_count
+        self.row = {"step": step, **values, "devices": trainer.mesh.size, "tokens": tokens, "time": time.time()}
+        self.trained_by = trainer.code
         self._rows.add(self.row)
         self._progress.show(self.row)
         if self._event_files:

@@ -4,33 +4,32 @@ import functools
 import time
 from typing import Any
 
-from workbench.checkpoints.arrays import Saver
-from workbench.checkpoints.peers import Peers
 from workbench.disk import flush
+from workbench.runs import hooks
+from workbench.runs.checkpoints.arrays import Saver
 from workbench.runs.directory.code import manifest_entries
 from workbench.runs.directory.recovery import choose_start
-from workbench.runs.loop.placed import Placed
+from workbench.runs.directory.run_directory import RunDirectory
+from workbench.runs.group import Group
 from workbench.runs.loop.recorder import Recorder
+from workbench.runs.loop.trainer import Trainer
 from workbench.runs.mirror.mirroring import Mirroring
-from workbench.runs.workers.group import Group
 
 
 class Saves:
     """All processes of a group call each method together."""
 
-    def __init__(self, group: Group, record: Recorder):
+    def __init__(self, run: RunDirectory, group: Group, record: Recorder):
         self._group = group
-        self._run = group.run
+        self._run = run
         self._record = record
-        self._peers = Peers(group.rank, group.size)
-        self._saver = Saver(self._run.store, self._peers)
+        self._saver = Saver(run.store, group.channel("saving"))
         self._mirroring: Mirroring | None = None
         self._saved: int | None = None
 
     def choose(self) -> int | None:
         """Returns the newest good step, or None if the run has never saved."""
-        self._saved = choose_start(self._run, self._peers)
-        self._group.meet("verify the data and checkpoint")
+        self._saved = choose_start(self._run, self._group)
         return self._saved
 
     def begin(self) -> None:
@@ -38,15 +37,15 @@ class Saves:
         if self._group.leader and self._run.config.checkpoint.remote:
             self._mirroring = Mirroring(self._run)
 
-    def save(self, placed: Placed, step: int, wait: bool = True, by_hand: bool = False) -> None:
+    def save(self, trainer: Trainer, step: int, wait: bool = True, by_hand: bool = False) -> None:
         """Saves `step`, unless it is saved. One that was asked for `by_hand` is never pruned."""
         began = time.perf_counter()
         is_new = self._saved != step
         self._record.flush()
         if is_new:
-            placed.check_finite(step)
-            publish = functools.partial(self._publish, step, self._record.row, self._record.trained_by or placed.code)
-            self._saver.start(placed.program.to_stored(placed.state), step, publish)
+            trainer.check_finite(step)
+            publish = functools.partial(self._publish, step, self._record.row, self._record.trained_by or trainer.code)
+            self._saver.start(trainer.program.to_stored(trainer.state), step, publish)
             self._saved = step
         if wait:
             self._saver.wait()
@@ -63,7 +62,7 @@ class Saves:
         run = self._run
         run.check_in_place()
         flush(run.metrics.path)
-        run.store.publish(step, row, files, manifest_entries(code, run.config.hooks().values()))
+        run.store.publish(step, row, files, manifest_entries(code, hooks.named_paths(run.config.hooks().values())))
         run.log_event("checkpoint", step, hosts=hosts)
         self._mirror(step)
         try:

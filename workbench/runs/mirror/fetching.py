@@ -1,28 +1,30 @@
 """A run directory from its mirror. Fetching writes nothing to the mirror."""
 
+import glob
 import os
 import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from workbench.config.mirror_url import check_url
 from workbench.disk import flush
 from workbench.errors import WorkbenchError
-from workbench.runs import inputs
-from workbench.runs.directory import code, storable
+from workbench.runs import creation
+from workbench.runs.directory import code, stored_config
 from workbench.runs.directory.run_directory import RunDirectory
-from workbench.runs.directory.stored_config import write_config
 from workbench.runs.mirror.layout import Damaged, Mirror, Upload, checksum
 from workbench.runs.mirror.mirror_state import MirrorState, write_state
+from workbench.runs.mirror.url import check_url
+from workbench.runs.opening import open_run
+from workbench.settings.sections import Key, single_values
 from workbench.urls import lacks_secret
 
 
 def fetch(url: str, directory: str | os.PathLike[str], step: int | None = None) -> Path:
     """Makes `directory` from the mirror's checkpoint of `step`, or from its newest good one."""
     mirror = Mirror(check_url(url))
-    path = inputs.build_directory(directory, lambda folder: _fill(mirror, folder, step))
-    for message in _find_missing_inputs(RunDirectory(path)):
+    path = creation.build_directory(directory, lambda folder: _fill(mirror, folder, step))
+    for message in _find_missing_inputs(open_run(path)):
         warnings.warn(message, stacklevel=2)
     return path
 
@@ -47,9 +49,9 @@ def _fill(mirror: Mirror, folder: Path, step: int | None) -> None:
     for upload, why in damaged.items():
         message = f"The mirror's checkpoint of step {upload.step} is damaged ({why}), so step {chosen.step} is used."
         warnings.warn(message, stacklevel=2)
-    run = RunDirectory(folder)
-    write_config(folder, run.config.override({"checkpoint.remote": mirror.url}), run.record)  # it may have been moved
-    run.reload_config()
+    run = open_run(folder)
+    run.config = run.config.override({"checkpoint.remote": mirror.url})  # the mirror may have been moved
+    run.write_config()
     if any(upload.step == chosen.step for upload in mirror.kept()):
         run.store.keep(chosen.step)
     _end_at(run, chosen.step)
@@ -83,6 +85,15 @@ def _end_at(run: RunDirectory, step: int) -> None:
     run.update_status(state=state, step=step)
 
 
+def _missing_paths(run: RunDirectory) -> Iterator[tuple[str, str]]:
+    """Yields the key and the path of data that is not here. An input that shapes the state is in the checkpoint."""
+    for key, value in run.config.values_marked(Key.INPUT).items():
+        paths = [] if key in run.config.keys_marked(Key.SHAPES_STATE) else map(str, single_values(value))
+        for path in filter(os.path.isabs, paths):
+            if not os.path.exists(path) and not glob.glob(path, recursive=True):
+                yield key, path
+
+
 def _find_missing_inputs(run: RunDirectory) -> Iterator[str]:
     """Yields what the user must put back. Fetching writes nothing outside the run directory."""
     for file in code.named_files(run.config.hooks().values()):
@@ -94,18 +105,18 @@ def _find_missing_inputs(run: RunDirectory) -> Iterator[str]:
             )
         elif copy.is_file() and checksum(copy) != checksum(file):
             yield f"{file} differs from the file that the run trained with, which is {copy}."
-    manifest = code.without_imported(run.store.read_manifest(run.status().step), run.config.hooks().values())
+    manifest = run.store.read_manifest(run.status().step)
     for path, trained in manifest.get("uncopied_code", {}).items():
         if not os.path.isfile(path):
             yield f"The run trained with {path}, which is not on this machine and is not mirrored. Put it there."
         elif checksum(Path(path)) != trained:
             yield f"{path} differs from the file that the run trained with, which is not mirrored."
-    for key in storable.keys_with_text(run.config, lacks_secret):
+    for key in stored_config.keys_with_text(run.config, lacks_secret):
         yield (
             f"The mirror does not have the password or the query of the URL in {key}. Give it again: "
             f"workbench train DIR/config.yaml DIR {key}=..."
         )
-    for key, path in run.kind.missing_inputs(run.config):
+    for key, path in _missing_paths(run):
         yield (
             f"The run reads {path}, which is not on this machine and is not mirrored. Put it there, or give "
             f"its new place: workbench train DIR/config.yaml DIR {key}=PATH"

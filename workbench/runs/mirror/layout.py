@@ -12,9 +12,9 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from workbench.checkpoints.store import Retention
 from workbench.disk import seal, unseal
 from workbench.errors import WorkbenchError
+from workbench.runs.checkpoints.store import Retention
 from workbench.runs.mirror.remote_files import Absent, RemoteFiles
 
 FORMAT = 1

@@ -8,16 +8,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from workbench.checkpoints.store import KEEP
-from workbench.config.sections import Config
 from workbench.errors import RunFailed, WorkbenchError, name_cause
+from workbench.runs.checkpoints.store import KEEP
+from workbench.runs.config import Config
 from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.mirror.layout import Damaged, Mirror
-from workbench.runs.mirror.mirror_state import describe_mirror, mirrored_step, read_state, write_state
+from workbench.runs.mirror.mirror_state import read_state, write_state
 from workbench.runs.mirror.remote_files import Unreachable, check_protocol
 from workbench.runs.mirror.uploads import Taken, Uploader, check_same_run
-
-__all__ = ["Mirroring", "catch_up", "check_remote", "describe_mirror", "mirrored_step"]
 
 T = TypeVar("T")
 CHECK_SECONDS = 10.0

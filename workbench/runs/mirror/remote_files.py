@@ -8,9 +8,9 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from workbench.config.mirror_url import LOCAL
 from workbench.disk import flush
 from workbench.errors import WorkbenchError, name_cause
+from workbench.runs.mirror.url import LOCAL
 
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 

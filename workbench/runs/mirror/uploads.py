@@ -3,17 +3,15 @@
 import contextlib
 import dataclasses
 import itertools
-import json
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 
-from workbench.checkpoints.manifest import ABSENT, MANIFEST
-from workbench.checkpoints.store import KEEP, CheckpointStore
 from workbench.disk import link_or_copy, seal
 from workbench.errors import WorkbenchError
-from workbench.runs.directory import code, storable, stored_config
-from workbench.runs.directory.run_directory import RunDirectory
+from workbench.runs.checkpoints.store import ABSENT, KEEP, MANIFEST, CheckpointStore
+from workbench.runs.directory import code, stored_config
+from workbench.runs.directory.run_directory import RunDirectory, record_as_text
 from workbench.runs.mirror.layout import Claim, Damaged, Mirror, Piece, Upload, checksum
 from workbench.runs.mirror.mirror_state import MirrorState, read_state
 from workbench.runs.mirror.remote_files import Unreachable
@@ -37,7 +35,7 @@ def check_same_run(url: str, claim: Claim | None, run_id: str | None) -> None:
 
 
 def _without_secrets(text: bytes) -> bytes:
-    """Earlier releases let some secrets of URLs into a run's events and its record."""
+    """Returns a piece of a log in which no URL has a secret, whoever has written it."""
     return hide_secrets(text.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
 
@@ -58,9 +56,9 @@ class Uploader:
         self._shared_bytes = dict.fromkeys(LOGS, 0)
         self._owes_pruning = bool(read_state(run).problem)
         # Made now, since this is what trains. A later slip of an editor must not reach the mirror.
-        record = json.loads(_without_secrets(json.dumps(run.record).encode()))
-        files = stored_config.as_files(storable.as_shared(run.config), record)
-        self._as_started = {name: text.encode() for name, text in files.items()}
+        settings = stored_config.as_text(stored_config.as_shared(run.config))
+        record = record_as_text(run.record.model_copy(update={"settings": settings}))
+        self._as_started = {"config.yaml": settings.encode(), "run.json": record.encode()}
 
     @property
     def _mirror(self) -> Mirror:
@@ -76,7 +74,7 @@ class Uploader:
         self._check_successor(found, state)
         number = max(found.number if found else 0, state.claim)
         token = self._token
-        claim = Claim(number + 1, self._run.record["id"], token)
+        claim = Claim(number + 1, self._run.record.id, token)
         # Noted first, so that a claim whose answer is lost, or which a kill follows, is still known as ours.
         earlier = [each for each in state.tokens if each != token]
         self._note(tokens=[*earlier, token])
@@ -92,7 +90,7 @@ class Uploader:
         self._shared_bytes = dict.fromkeys(LOGS, 0)
 
     def _check_successor(self, found: Claim | None, state: MirrorState) -> None:
-        check_same_run(self._url, found, self._run.record["id"])
+        check_same_run(self._url, found, self._run.record.id)
         is_ours = not found or (found.token in state.tokens if found.token else found.number == state.claim)
         if not is_ours or any(upload.serial > state.serial for upload in self._mirror.uploads()):
             raise Taken(
@@ -135,16 +133,10 @@ class Uploader:
         self._confirmed[step] = upload
         return not is_there
 
-    def _manifest(self, store: CheckpointStore, step: int) -> bytes:
-        """Returns the manifest that the mirror gets."""
-        content = store.read_manifest(step)
-        shared = code.without_imported(content, self._run.config.hooks().values())
-        return (store.folder(step) / MANIFEST).read_bytes() if shared is content else seal(shared)
-
     def _identity(self, store: CheckpointStore, step: int) -> str:
         """Returns what tells a checkpoint from another of its step, or "" if it is damaged."""
         with contextlib.suppress(*ABSENT, ValueError):
-            return checksum(self._manifest(store, step))[:16]
+            return checksum(seal(store.read_manifest(step)))[:16]
         return ""
 
     def prune(self) -> None:
@@ -195,13 +187,13 @@ class Uploader:
     def _put_and_commit(self, held: CheckpointStore, upload: Upload, claim: Claim) -> None:
         files = self._put_run_files(upload)
         references = self._run.config.hooks().values()
-        manifest = code.without_imported(held.read_manifest(upload.step), references)
+        manifest = held.read_manifest(upload.step)
         for path, source in code.that_trained(manifest, references, self._run.events.read()).items():
             files[code.copy_name(path)] = [self._mirror.put(upload, source)]
         for name in [*manifest["files"], MANIFEST]:
             self._note()  # raises once training has given up on this upload
             file = held.folder(upload.step) / name
-            content = self._manifest(held, upload.step) if name == MANIFEST else file
+            content = seal(manifest) if name == MANIFEST else file
             files[file.relative_to(held.root).as_posix()] = [self._mirror.put(upload, content)]
         if self.hold_claim() != claim or self._mirror.lacks(upload, itertools.chain(*files.values())):
             self._forget_shared()
@@ -211,7 +203,7 @@ class Uploader:
 
     def _put_run_files(self, upload: Upload) -> dict[str, list[Piece]]:
         root = self._run.path
-        for file in sorted(file for pattern in self._run.kind.copied_inputs for file in root.glob(pattern)):
+        for file in sorted(file for pattern in self._run.record.inputs.copies for file in root.glob(pattern)):
             name = file.relative_to(root).as_posix()
             if file.is_file() and name not in self._shared:
                 self._shared[name] = [self._mirror.put(upload, file, shared=True)]

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from workbench.arguments import is_whole, wrong_type
-from workbench.config import yaml_text
-from workbench.config.sections import Config
 from workbench.errors import WorkbenchError
+from workbench.runs.config import Config
+from workbench.settings import yaml_text
 from workbench.urls import hide_secrets
 
 Grid = Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -72,7 +72,7 @@ def _choices(key: str, values: Any) -> list[tuple[Any, Any]]:
     return choices
 
 
-def _value_at(config: Config, key: str) -> Any:
+def value_at(config: Config, key: str) -> Any:
     value: Any = config.as_given()
     for name in key.split("."):
         value = value[name] if name in value else value[yaml_text.resolve(yaml_text.unquoted(name))]
@@ -90,7 +90,7 @@ def _point(config: Config, chosen: dict[str, tuple[Any, Any]]) -> Point:
         raise WorkbenchError(f"The sweep's point {point} cannot be used. {error}") from None
     for key, (label, value) in chosen.items():
         if label == value:  # the label is the value as its key reads it: 1 and "1e-3" may be floats, and 010 text
-            read = _value_at(own, key)
+            read = value_at(own, key)
             if isinstance(read, float) or isinstance(value, yaml_text.Unquoted):
                 labels[key] = _label(str(value) if isinstance(read, tuple) else read)
     return Point(labels, own)

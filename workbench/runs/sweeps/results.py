@@ -9,6 +9,7 @@ from workbench.disk import read_json
 from workbench.errors import WorkbenchError
 from workbench.runs.run import Run
 from workbench.runs.sweeps.grid import NULL, RATE, SEED
+from workbench.settings.sections import Key
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,19 +35,27 @@ def _outcome(run: Run | None) -> dict[str, Any]:
     return {"state": state, "step": run.status.step, **last}
 
 
+def _may_decide_data(run: Run, key: str) -> bool:
+    """Returns whether a key names an input or stands beside one. Any key may, if a function reads the data."""
+    inputs = run.config.keys_marked(Key.INPUT)
+    paths = inputs - run.config.keys_marked(Key.SHAPES_STATE)
+    if run.files.record.inputs.fingerprint is None or not paths:
+        return not key.startswith("optimizer.")
+    return key in inputs or key.partition(".")[0] in {path.partition(".")[0] for path in paths}
+
+
 class SameData:
     """Checks that points whose settings name the same data have read the same data."""
 
     def __init__(self) -> None:
-        self._first: dict[str, tuple[Run, list[Any]]] = {}  # the first point with such settings, and its fingerprints
+        self._first: dict[str, tuple[Run, Any]] = {}  # the first point with such settings, and its fingerprint
 
     def check(self, run: Run) -> None:
-        files = run.files
-        pinned = files.record if "fingerprint" in files.record else files.pinned_event()
-        if pinned is None:
+        event = run.files.pinned_event()
+        found = run.files.record.inputs.fingerprint or event and event["fingerprint"]
+        if found is None:
             return
-        found = [pinned["fingerprint"], pinned.get("validation_fingerprint")]
-        settings = {key: value for key, value in run.config.experiment().items() if files.kind.decides_data(key)}
+        settings = {key: value for key, value in run.config.experiment().items() if _may_decide_data(run, key)}
         first, expected = self._first.setdefault(repr(settings), (run, found))
         if found != expected:
             raise WorkbenchError(

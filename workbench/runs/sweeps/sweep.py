@@ -1,6 +1,8 @@
 """`sweep`: trains the points of a grid, one after another, in this process."""
 
+import collections
 import contextlib
+import json
 import os
 import shutil
 import sys
@@ -13,19 +15,78 @@ from typing import Any
 from tqdm import tqdm
 
 from workbench.arguments import check_flag, check_path
-from workbench.config.sections import ConfigSource, load_config
+from workbench.disk import write_atomically
 from workbench.errors import Diverged, WorkbenchError
-from workbench.runs import inputs
-from workbench.runs.directory.run_directory import Status, local_path
-from workbench.runs.directory.storable import check_storable
+from workbench.runs import creation
+from workbench.runs.config import ConfigSource, load_config
+from workbench.runs.directory import code
+from workbench.runs.directory.run_directory import local_path
+from workbench.runs.directory.status import Status
+from workbench.runs.directory.stored_config import check_storable
 from workbench.runs.local_mesh import local_mesh
 from workbench.runs.placement import resolve_placement
 from workbench.runs.run import Run
-from workbench.runs.sweeps.directories import Points, assign, has_begun, has_old_code, write_record
-from workbench.runs.sweeps.grid import Grid, Point, list_points, own_part
-from workbench.runs.sweeps.results import DIVERGED, ENDED, SameData, Sweep, state_of
+from workbench.runs.sweeps.grid import Grid, Point, list_points, own_part, value_at
+from workbench.runs.sweeps.results import DIVERGED, ENDED, RECORD, SameData, Sweep, state_of
 
+Points = dict[str, Point]  # by the name of each one's directory
 _NAMED_REFUSALS = 3
+
+
+def _has_begun(directory: Path) -> bool:
+    return (directory / "run.json").exists()
+
+
+def _has_old_code(run: Run) -> bool:
+    return bool(code.edited_since(run.files.events.read()))
+
+
+def _is_outdated(directory: Path) -> bool:
+    """Returns whether a point has diverged under code that has since been edited. It then starts afresh."""
+    return _has_begun(directory) and state_of(Run(directory)) == DIVERGED and _has_old_code(Run(directory))
+
+
+def _rate_and_seed(config: Any) -> tuple[float, int]:
+    return config.optimizer.learning_rate, config.seed
+
+
+def _is_run_of(run: Run, point: Point) -> bool:
+    try:
+        config = creation.as_experiment_of(run.files, point.config)
+    except WorkbenchError:
+        return False
+    swept = [key for key in point.settings if not key.startswith("checkpoint")]
+    return not creation.changes_from(run.files, config) and all(
+        value_at(run.config, key) == value_at(config, key) for key in swept
+    )
+
+
+def _assign(folder: Path, points: list[Point]) -> Points:
+    """Gives each point a directory. It keeps one that it had under another name, as when a grid gains a key."""
+    names = {point.name for point in points}
+    unclaimed = collections.defaultdict(list)
+    for record in sorted(folder.glob("*/run.json")):
+        if not record.parent.name.startswith(".") and record.parent.name.removesuffix(".retry") not in names:
+            run = Run(record.parent)
+            unclaimed[_rate_and_seed(run.config)].append(run)
+    assigned: Points = {}
+    for point in points:
+        candidates = [] if _has_begun(folder / point.name) else unclaimed[_rate_and_seed(point.config)]
+        free = (run for run in candidates if run.directory.name not in assigned)
+        name = next((run.directory.name for run in free if _is_run_of(run, point)), point.name)
+        while _is_outdated(folder / name):
+            name += ".retry"
+        assigned[name] = point
+    return assigned
+
+
+def _write_record(folder: Path, points: Points) -> None:
+    record = {"points": {name: point.settings for name, point in points.items()}}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / RECORD, json.dumps(record, indent=2))
+    except OSError as error:
+        raise WorkbenchError(f"Cannot write to {folder}: {error.strerror}.") from None
 
 
 def _check(folder: Path, points: list[Point], devices: Any, mesh: Any) -> None:
@@ -36,7 +97,7 @@ def _check(folder: Path, points: list[Point], devices: Any, mesh: Any) -> None:
     for point in points:
         check_storable(point.config)
         try:
-            inputs.pin_paths(point.config)
+            creation.pin_paths(point.config)
         except WorkbenchError as error:
             lacking.append(error)
         placement = resolve_placement(point.config, Status(), devices, mesh)
@@ -53,11 +114,11 @@ def _open(directory: Path, point: Point) -> Run | None:
     config = point.config
     if remote := config.checkpoint.remote:  # a mirror holds one run
         config = config.override({"checkpoint.remote": f"{remote.rstrip('/')}/{directory.name}"})
-    existed = has_begun(directory)
+    existed = _has_begun(directory)
     try:
         return Run.create(directory, config)
     except WorkbenchError:
-        if existed or not has_begun(directory):
+        if existed or not _has_begun(directory):
             raise
         return None
 
@@ -131,7 +192,7 @@ def _train_all(folder: Path, points: Points, devices: Any, mesh: Any, progress: 
 
 
 def _warn_of_doubts(result: Sweep) -> None:
-    if old := [name for name, run in result.runs.items() if has_old_code(run)]:
+    if old := [name for name, run in result.runs.items() if _has_old_code(run)]:
         warnings.warn(
             f"{len(old)} of the {len(result.points)} points, such as {old[0]}, were trained before your code was "
             "edited. To compare the new code alone, sweep into another directory.",
@@ -180,12 +241,12 @@ def sweep(
     points = list_points(load_config(config), grid)
     number, parts = own_part(part)
     _check(folder, points, devices, mesh)
-    assigned = assign(folder, points)
+    assigned = _assign(folder, points)
     own = dict(list(assigned.items())[number::parts])
     for name, point in own.items():
-        if has_begun(folder / name):
+        if _has_begun(folder / name):
             _open(folder / name, point)
-    write_record(folder, assigned)
+    _write_record(folder, assigned)
     if parts > 1 and progress:
         print(f"This is part {number} of {parts}, which takes {len(own)} of the {len(points)} points.")
     _train_all(folder, own, devices, mesh, progress)

@@ -1,12 +1,15 @@
-"""Records a stall in the run directory, and decides whether the run restarts, stops or fails."""
+"""Records why training stalled or failed, and decides whether the run restarts, stops or fails."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Literal
 
-from workbench.errors import WorkbenchError
-from workbench.runs.control.command_queue import CommandQueue
+from workbench.errors import RunFailed, WorkbenchError
+from workbench.runs.commands import CommandQueue
 from workbench.runs.directory import hangs
 from workbench.runs.directory.run_directory import RunDirectory
+from workbench.runs.opening import open_run
 from workbench.runs.watchdog.watchdog import Stall
 
 Outcome = Literal["retry", "stopped", "failed"]
@@ -65,10 +68,34 @@ def report(run: RunDirectory, rank: int, stall: Stall) -> Outcome:
 
 def report_locked_call(folder: str, rank: int, step: int) -> None:
     """Reports a hang on behalf of a worker that can run no Python code, from the stacks that it has dumped."""
-    run = RunDirectory(folder)
+    run = open_run(folder)
     dump = hangs.dump_file(run.path, rank)
     message = (
         f"Step {step} hung. Worker {rank} was {hangs.describe_dump(dump, run.config.hooks().values())} in a call "
         f"that let no other thread run. logs/{dump.name} has its stacks."
     )
     report(run, rank, Stall(message, step, on_devices=False, stopping=bool(CommandQueue(run).stops())))
+
+
+@contextlib.contextmanager
+def reporting_failure(run: RunDirectory, final: bool, retried: bool = False) -> Iterator[None]:
+    """Records an exception in the run directory, and passes it on. A fault of the disk becomes `RunFailed`.
+
+    If `final`, it marks the run failed, unless it may come from a lost peer and the launcher has it `retried`.
+    """
+    try:
+        yield
+    except KeyboardInterrupt:
+        run.set_state("stopped", "Interrupted before it could checkpoint.")
+        raise
+    except OSError as error:
+        message = f"Cannot read or write the run's files: {error}. Saved checkpoints are intact."
+        run.fail(message, final)
+        raise RunFailed(message) from error
+    except WorkbenchError as error:
+        run.fail(str(error), final)
+        raise
+    except Exception as error:
+        if not run.find_hang() and run.written_status().state != "stopped":  # or else a peer that left has said why
+            run.fail(f"{type(error).__name__}: {error}", final and not retried)
+        raise

@@ -20,18 +20,12 @@ from pathlib import Path
 import psutil
 
 from workbench.devices.processes import python_command
-from workbench.runs.watchdog.clock import AwakeClock
+from workbench.runs.watchdog.liveness import AwakeClock, is_suspended
 
 _POST = struct.Struct("qqd")  # a serial number, which is 0 while no batch is read; the step; and its limit in seconds
 _DUMP = signal.SIGURG  # ignored by default, so one that comes late does no harm
 _TICK_SECONDS = 0.25
 _DUMP_SECONDS = 0.5
-
-
-def is_suspended(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-    return False
 
 
 class Sentinel:

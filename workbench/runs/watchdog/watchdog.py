@@ -1,25 +1,33 @@
-"""Notices a step that makes no progress, and a stop that takes too long. docs/steering.md states the limits.
+"""Notices a step that makes no progress or a stop that takes too long, and finds the line at which it is stuck.
 
 A heartbeat cannot do this: it goes on while a batch sleeps, or while XLA waits for ever in a collective.
+docs/steering.md states the limits.
 """
 
 import collections
 import contextlib
 import dataclasses
+import inspect
 import logging
 import sys
+import sysconfig
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+import traceback
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Any, Protocol, Self
 
-from workbench.config import hooks
+import workbench
 from workbench.errors import WorkbenchError
-from workbench.runs.control.command_queue import CommandQueue
+from workbench.runs import hooks
+from workbench.runs.commands import CommandQueue
 from workbench.runs.directory.run_directory import RunDirectory
-from workbench.runs.watchdog import stacks
-from workbench.runs.watchdog.clock import AwakeClock
+from workbench.runs.watchdog.liveness import AwakeClock
 
+Frame = traceback.FrameSummary
+_PACKAGE = Path(workbench.__file__).parent
+_LIBRARIES = (_PACKAGE, *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")))
 RECENT_STEPS = 1000
 STEP_MULTIPLE = 20
 LEAST_STEP_SECONDS = 120.0
@@ -30,6 +38,70 @@ _TICK_SECONDS = 0.1
 _LOOK_SECONDS = 1.0  # between looks for a stop, which every worker takes
 _ERROR_SECONDS = 2.0  # for the other devices to raise too
 _PEER_SECONDS = 3.0  # a worker that only waits lets the one that it waits for speak first
+
+
+def _describe(frame: Frame, users_files: Collection[str]) -> str:
+    """Returns a frame's place. Its text is quoted only from a file that the config names, since others hold keys."""
+    quote = f" (`{frame.line}`)" if frame.line and frame.filename in users_files else ""
+    return f"{frame.filename}:{frame.lineno}, in {frame.name}{quote}"
+
+
+def _is_users(frame: Frame, users_files: Collection[str]) -> bool:
+    in_library = frame.filename.startswith("<") or any(map(Path(frame.filename).is_relative_to, _LIBRARIES))
+    return frame.filename in users_files or not in_library
+
+
+def _is_ours(frame: Frame) -> bool:
+    return Path(frame.filename).is_relative_to(_PACKAGE)
+
+
+def line_of_thread(thread: int, users_files: Collection[str]) -> str:
+    """Returns the innermost line of the user's that the loop has called on a thread, or else of the workbench's."""
+    stack = traceback.extract_stack(sys._current_frames().get(thread))
+    first_of_ours = next((depth for depth, frame in enumerate(stack) if _is_ours(frame)), 0)
+    called = stack[first_of_ours:]  # what comes before is the script that started the run
+    users = [frame for frame in called if _is_users(frame, users_files)]
+    return _describe((users or list(filter(_is_ours, called)) or called)[-1], users_files)
+
+
+def line_of_callback(trainer: int, users_files: Collection[str]) -> str | None:
+    """Returns a line in `users_files` that a callback from a device is running, if one is."""
+    for thread, top in sys._current_frames().items():
+        stack = traceback.extract_stack(top)
+        from_device = any("callback" in frame.name and "jax" in Path(frame.filename).parts for frame in stack)
+        users = [frame for frame in stack if frame.filename in users_files]
+        if thread != trainer and from_device and users:
+            return _describe(users[-1], users_files)
+    return None
+
+
+def line_of_function(function: Callable[..., Any]) -> str | None:
+    """Returns where a function is defined, if it is the user's."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or Path(code.co_filename).is_relative_to(_PACKAGE):
+        return None
+    return f"{code.co_filename}:{code.co_firstlineno}"
+
+
+class CallbackErrors(logging.Handler):
+    """Collects the exceptions of callbacks from devices.
+
+    JAX logs each at once. It raises one only when the step ends, and other devices may keep it from ending.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(logging.ERROR)
+        self.errors: list[BaseException] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info and record.exc_info[1] and "callback" in record.funcName:
+            self.errors.append(record.exc_info[1])
+
+    def describe_first(self, users_files: Collection[str]) -> str:
+        error = self.errors[0]
+        stack = traceback.extract_tb(error.__traceback__)
+        frame = ([frame for frame in stack if _is_users(frame, users_files)] or stack)[-1]
+        return f"{type(error).__name__} at {_describe(frame, users_files)}: {str(error).rstrip('.')}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +120,7 @@ class Stall:
     stopping: bool
 
 
-class Escape(Protocol):
+class StallHandler(Protocol):
     """How a process gets out of a stall."""
 
     @property
@@ -88,13 +160,13 @@ class Watchdog:
       step_line: Where the user's step is defined, if it is the user's.
     """
 
-    def __init__(self, run: RunDirectory, rank: int, size: int, escape: Escape):
+    def __init__(self, run: RunDirectory, rank: int, size: int, handler: StallHandler):
         self.is_excused: Callable[[], bool] = lambda: False
         self.step_line: str | None = None
         self._run = run
         self._rank = rank
         self._size = size
-        self._escape = escape
+        self._handler = handler
         self._trainer = threading.get_ident()
         self._recent: collections.deque[float] = collections.deque(maxlen=RECENT_STEPS)
         self._slowest = 0.0  # of the recent steps
@@ -104,7 +176,7 @@ class Watchdog:
         self._devices = 0
         self._is_warm = False
         self._watch: _Watch | None = None
-        self._callbacks = stacks.CallbackErrors()
+        self._callbacks = CallbackErrors()
         self._must_stop = False
         self._asked_to_stop = False  # a command may yet be withdrawn
         self._looked_at = 0.0
@@ -166,14 +238,14 @@ class Watchdog:
         self._watch = _Watch(step, on_devices, limit)
         try:
             is_guarded = not on_devices and not self.is_excused()
-            with self._escape.guarding(step, limit) if is_guarded else contextlib.nullcontext():
+            with self._handler.guarding(step, limit) if is_guarded else contextlib.nullcontext():
                 yield
         finally:
             self._watch = None
         self.check()
 
     def check(self) -> None:
-        self._escape.check()
+        self._handler.check()
 
     def forget_callbacks(self) -> None:
         self._callbacks.errors.clear()
@@ -184,7 +256,7 @@ class Watchdog:
             return
         if self._size == 1 and len(self._callbacks.errors) >= self._devices:
             raise WorkbenchError(f"Step {step} raised {self._callbacks.describe_first(self._users_files())}.")
-        self._escape.leave(self._stall(self._describe_error(step), step, on_devices=True))
+        self._handler.leave(self._stall(self._describe_error(step), step, on_devices=True))
         self.check()
 
     def _keep_watch(self) -> None:
@@ -193,7 +265,7 @@ class Watchdog:
             now = self._clock.now()
             if stall := self._tick(now - last):
                 self._must_stop |= stall.stopping  # the command is about to be answered
-                self._escape.leave(stall)
+                self._handler.leave(stall)
             last = now
 
     def _is_stopping(self) -> bool:
@@ -201,7 +273,7 @@ class Watchdog:
             self._looked_at = time.monotonic()
             with contextlib.suppress(OSError):
                 self._asked_to_stop = bool(CommandQueue(self._run).stops())
-        return self._must_stop or self._asked_to_stop or self._escape.terminated
+        return self._must_stop or self._asked_to_stop or self._handler.terminated
 
     def _tick(self, seconds: float) -> Stall | None:
         self._stopping_for = self._stopping_for + seconds if self._is_stopping() else 0
@@ -218,7 +290,7 @@ class Watchdog:
             limit = min(limit, LEAST_STOP_SECONDS)
         if self._stopping_for <= limit:
             return None
-        line = stacks.line_of_thread(self._trainer, self._users_files())
+        line = line_of_thread(self._trainer, self._users_files())
         message = f"Worker {self._rank} had not stopped after {limit:g} s, and was at {line}."
         return self._stall(message, None, on_devices=False)
 
@@ -239,8 +311,8 @@ class Watchdog:
         elif callback:
             where = f"in a callback at {callback}"
         else:
-            where = f"reading the batch at {stacks.line_of_thread(self._trainer, self._users_files())}"
-        if self._escape.restarts or self._run.config.elastic.step_timeout_seconds:
+            where = f"reading the batch at {line_of_thread(self._trainer, self._users_files())}"
+        if self._handler.restarts or self._run.config.elastic.step_timeout_seconds:
             message = f"Step {watch.step} hung for {limit:g} s. Worker {self._rank} was {where}."
             return self._stall(message, watch.step, watch.on_devices)
         if self._stopping_for:
@@ -250,14 +322,14 @@ class Watchdog:
         return None
 
     def _line_of_callback(self) -> str | None:
-        return stacks.line_of_callback(self._trainer, self._users_files())
+        return line_of_callback(self._trainer, self._users_files())
 
     def _describe_error(self, step: int) -> str:
         error = self._callbacks.describe_first(self._users_files())
         return f"Step {step} raised on only some devices. Worker {self._rank} raised {error}."
 
     def _users_files(self) -> set[str]:
-        return {str(hooks.source_file(reference)) for reference in self._run.config.hooks().values()}
+        return hooks.named_paths(self._run.config.hooks().values())
 
     def _stall(self, message: str, step: int | None, on_devices: bool) -> Stall:
         return Stall(message, step, on_devices, self._is_stopping())

@@ -10,23 +10,22 @@ from typing import Any, NoReturn
 import jax
 from jax.sharding import Mesh
 
-from workbench.config.mesh_sizes import format_sizes
 from workbench.devices.processes import python_command
 from workbench.errors import RunFailed
-from workbench.runs.control import steering
-from workbench.runs.control.command_queue import CommandQueue
+from workbench.runs import steering
+from workbench.runs.commands import CommandQueue
 from workbench.runs.directory.locks import Lock
 from workbench.runs.directory.run_directory import RunDirectory
+from workbench.runs.group import Group
 from workbench.runs.local_mesh import local_mesh
 from workbench.runs.loop.loop import Loop
 from workbench.runs.placement import Placement, resolve_placement
-from workbench.runs.watchdog.escapes import Exit, Interrupt, Stalled
-from workbench.runs.watchdog.outcomes import Outcome
+from workbench.runs.watchdog.handlers import Exit, Interrupt, Stalled
+from workbench.runs.watchdog.outcomes import Outcome, reporting_failure
 from workbench.runs.watchdog.watchdog import Watchdog
 from workbench.runs.workers import supervisor
-from workbench.runs.workers.failures import reporting_failure
-from workbench.runs.workers.group import Group
 from workbench.sharding.mesh import with_auto_axes
+from workbench.sharding.mesh_sizes import format_sizes
 
 
 def _hand_over(run: RunDirectory, mesh: Mesh, owner: Lock, outcome: Outcome, terminated: bool) -> NoReturn:
@@ -52,9 +51,9 @@ def _train_on(run: RunDirectory, mesh: Mesh, until: int | None, progress: bool, 
         run.set_state("starting", launcher="inline", until=until)
         hand_over = functools.partial(_hand_over, run, mesh, owner)
         way_out = contextlib.nullcontext(Exit(run, 0, hand_over)) if owns_process else Interrupt(run)
-        with way_out as escape, jax.set_mesh(None):
-            watchdog = Watchdog(run, 0, 1, escape)
-            loop = Loop(Group(run), watchdog, until, idle_seconds=0, progress=progress)
+        with way_out as handler, jax.set_mesh(None):
+            watchdog = Watchdog(run, 0, 1, handler)
+            loop = Loop(run, Group(), watchdog, until, idle_seconds=0, progress=progress)
             try:
                 with watchdog:
                     loop.train(mesh)

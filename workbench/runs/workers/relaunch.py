@@ -2,8 +2,7 @@
 
 import math
 
-from workbench.runs.control.command_queue import CommandQueue
-from workbench.runs.control.commands import Command
+from workbench.runs.commands import Command, CommandQueue
 from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.placement import Placement
 

@@ -1,4 +1,4 @@
-"""How the processes that a launcher started find one another, and wait for one another, through a shared folder."""
+"""Lets the processes that a launcher has started find one another through a shared folder, before JAX connects them."""
 
 import contextlib
 import hashlib
@@ -14,9 +14,8 @@ from workbench.devices import cluster
 from workbench.disk import write_atomically
 from workbench.errors import RunFailed
 from workbench.runs.directory.locks import BEAT_SECONDS, is_flocked, take_flock
-from workbench.runs.watchdog.clock import AwakeClock
+from workbench.runs.watchdog.liveness import AwakeClock
 
-STAGES = ("start", "verify the data and checkpoint", "restore and compile")
 Member = dict[str, Any]
 
 
@@ -27,7 +26,7 @@ class RollCall:
     """
 
     def __init__(self, folder: Path, rank: int, size: int, patience: float):
-        """A member that is silent for `patience` seconds counts as missing."""
+        """A member that has not come within `patience` seconds counts as missing."""
         self._folder = folder
         self._rank = rank
         self._size = size
@@ -59,7 +58,7 @@ class RollCall:
             "host": socket.gethostname(),
             "port": cluster.free_port(),
             "gpus": gpus,
-            "stage": 0,
+            "has_joined": False,
         }
         write_atomically(file, json.dumps(self._record))
         threading.Thread(target=self._beat, args=(self._lock,), daemon=True).start()
@@ -70,53 +69,44 @@ class RollCall:
                 os.utime(self._file(self._rank))
             time.sleep(BEAT_SECONDS)
 
-    def _read(self, rank: int, stage: int) -> Member | None:
+    def _read(self, rank: int) -> Member | None:
         """Returns the record of a member of this group, with its last `beat` and whether it shows as `locked`."""
         path = self._file(rank)
         # Another host's file may be missing, stale or empty for a while. Opening it brings its times up to date.
         with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
             record = json.load(file) | {"beat": os.fstat(file.fileno()).st_mtime_ns}
-            # Nobody gets past the start without this process, so one that has belongs to an earlier group.
-            lingering = stage == 0 and record["stage"] > 0
-            if record["launch"] == self._record["launch"] and not lingering:
+            # Nobody joins without this process, so one that has joined lingers from an earlier group.
+            if record["launch"] == self._record["launch"] and not record["has_joined"]:
                 return record | {"locked": is_flocked(path.with_suffix(".lock"))}
         return None
 
-    def _wait_for_all(self, stage: str) -> dict[int, Member]:
-        """Waits for as long as each missing member's heart beats."""
-        number = STAGES.index(stage)
+    def _wait_for_all(self) -> dict[int, Member]:
         clock = AwakeClock()
-        deadlines = dict.fromkeys(range(self._size), clock.now() + self._patience)
-        beats = dict[int, int]()
+        deadline = clock.now() + self._patience
+        first_beats = dict[int, int]()
         arrived = dict[int, Member]()
-        while deadlines:
-            time.sleep(0.05)
-            for rank in list(deadlines):
-                if (record := self._read(rank, number)) is None:
-                    continue
-                has_beaten = beats[rank] != record["beat"] if rank in beats else record["locked"]
-                beats[rank] = record["beat"]
-                if record["stage"] >= number and (record["locked"] or has_beaten):
-                    arrived[rank] = record
-                    del deadlines[rank]
-                elif has_beaten:
-                    deadlines[rank] = clock.now() + max(self._patience, 4 * BEAT_SECONDS)
-            now = clock.now()
-            if silent := [str(rank) for rank, deadline in deadlines.items() if now > deadline]:
+        while missing := [rank for rank in range(self._size) if rank not in arrived]:
+            if clock.now() > deadline:
                 raise RunFailed(
-                    f"Worker {', '.join(silent)} of {self._size} did not {stage} within {self._patience:g} s of any "
-                    "sign of life. Check that every host runs and sees this directory, or raise "
-                    "elastic.timeout_seconds."
+                    f"Worker {', '.join(map(str, missing))} of {self._size} did not start within {self._patience:g} s. "
+                    "Check that every host runs and sees this directory, or raise elastic.timeout_seconds."
                 )
+            time.sleep(0.05)
+            for rank in missing:
+                record = self._read(rank)
+                if record and (record["locked"] or first_beats.setdefault(rank, record["beat"]) != record["beat"]):
+                    arrived[rank] = record
         return arrived
 
-    def meet(self, stage: str) -> list[Member]:
-        """Waits until every process has finished `stage`, and returns their records."""
+    def note_joined(self) -> None:
+        """Says that the group has formed. From here on, its members agree through `runs.group.Group`."""
+        write_atomically(self._file(self._rank), json.dumps(self._record | {"has_joined": True}))
+
+    def meet(self) -> list[Member]:
+        """Waits until every process has enrolled, and returns their records."""
         if self._size == 1:
             return [self._record]
-        self._record["stage"] = STAGES.index(stage)
-        write_atomically(self._file(self._rank), json.dumps(self._record))
-        arrived = self._wait_for_all(stage)
+        arrived = self._wait_for_all()
         if others := [str(rank) for rank in sorted(arrived) if arrived[rank]["settings"] != arrived[0]["settings"]]:
             time.sleep(3 * BEAT_SECONDS)  # stay until the others have seen it too
             raise RunFailed(

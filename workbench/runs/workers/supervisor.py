@@ -13,19 +13,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from workbench.config.mesh_sizes import format_sizes, refit_sizes
 from workbench.devices.processes import python_command
 from workbench.errors import RunFailed
-from workbench.runs.control.command_queue import CommandQueue
-from workbench.runs.control.commands import Command
+from workbench.runs.commands import Command, CommandQueue
 from workbench.runs.directory import hangs
 from workbench.runs.directory.locks import Lock
 from workbench.runs.directory.logs import last_error
-from workbench.runs.directory.run_directory import ACTIVE, WAITING, RunDirectory
+from workbench.runs.directory.run_directory import RunDirectory
+from workbench.runs.directory.status import ACTIVE, WAITING
+from workbench.runs.opening import open_run
 from workbench.runs.placement import Placement
-from workbench.runs.watchdog.clock import AwakeClock
-from workbench.runs.workers.pulse import Pulse
+from workbench.runs.watchdog.liveness import AwakeClock, Heartbeat
 from workbench.runs.workers.relaunch import REHEARSE, Relaunch
+from workbench.sharding.mesh_sizes import format_sizes, refit_sizes
 
 FINAL_ERROR = 2  # the exit code of a worker whose error would come again
 RESTARTING = "Restarting from the last checkpoint."
@@ -79,7 +79,7 @@ class Supervisor:
         self._placement = placement
         self._elastic = run.config.elastic
         self._workers: list[subprocess.Popen[bytes]] = []
-        self._pulses: list[Pulse] = []
+        self._heartbeats: list[Heartbeat] = []
         self._relaunch: Relaunch | None = None
         self._log_starts: dict[int, int] = {}
         self._terminated = False
@@ -231,7 +231,11 @@ class Supervisor:
         self._unstopped_at = self._clock.now()
         mesh, each = self._announce_group(size)
         self._workers = [self._launch(rank, size, launch, mesh, each) for rank in range(size)]
-        self._pulses = [Pulse(self._run, rank, worker.pid, self._clock) for rank, worker in enumerate(self._workers)]
+        limits = self._elastic.heartbeat_seconds, self._elastic.timeout_seconds
+        self._heartbeats = [
+            Heartbeat(self._run.member_file(rank), worker.pid, self._clock, *limits)
+            for rank, worker in enumerate(self._workers)
+        ]
         regroup = None
         try:
             while any(worker.poll() is None for worker in self._workers):
@@ -297,9 +301,9 @@ class Supervisor:
             return "The workers had not stopped within elastic.stop_timeout_seconds, and were killed."
         if self._available() < len(self._workers):
             return f"Worker {len(self._workers) - 1} was taken away."
-        if all(pulse.is_suspended for pulse in self._pulses) and not self._is_stopping():
-            for pulse in self._pulses:  # no worker is kept waiting, so none counts as frozen
-                pulse.excuse()
+        if all(heartbeat.is_suspended for heartbeat in self._heartbeats) and not self._is_stopping():
+            for heartbeat in self._heartbeats:  # no worker is kept waiting, so none counts as frozen
+                heartbeat.excuse()
         codes = [worker.poll() for worker in self._workers]
         if any(codes) and (hang := self._run.find_hang()):
             return hang.message
@@ -307,7 +311,7 @@ class Supervisor:
             return "A worker gave up waiting for its step."
         for rank, code in sorted(enumerate(codes), key=lambda item: item[1] not in (FINAL_ERROR, -signal.SIGKILL)):
             if code is None:
-                if silence := self._pulses[rank].frozen_for():
+                if silence := self._heartbeats[rank].frozen_for():
                     return f"Worker {rank} froze: it gave no heartbeat for {silence:.0f} s."
             elif code < 0:
                 return f"Worker {rank} was killed by {signal.Signals(-code).name}."
@@ -320,6 +324,6 @@ class Supervisor:
 
 
 if __name__ == "__main__":
-    directory = RunDirectory(sys.argv[1])
+    directory = open_run(sys.argv[1])
     with directory.inherit_lock("owner"):
         Supervisor(directory, Placement(**json.loads(sys.argv[2]))).supervise()

@@ -14,23 +14,23 @@ from typing import Any, NoReturn
 
 import jax
 
-from workbench.config.mesh_sizes import refit_sizes
 from workbench.devices import cluster, gpus, runtime
 from workbench.errors import RunFailed, WorkbenchError
-from workbench.runs.control.command_queue import CommandQueue
-from workbench.runs.directory import hangs
+from workbench.runs.commands import CommandQueue
+from workbench.runs.directory import hangs, stored_config
 from workbench.runs.directory.run_directory import LOCAL_LOCKS, RunDirectory
+from workbench.runs.group import Group
 from workbench.runs.loop.loop import Loop
 from workbench.runs.placement import virtual_devices
-from workbench.runs.watchdog.escapes import Exit
-from workbench.runs.watchdog.outcomes import Outcome
+from workbench.runs.watchdog.handlers import Exit
+from workbench.runs.watchdog.outcomes import Outcome, reporting_failure
 from workbench.runs.watchdog.watchdog import Watchdog
 from workbench.runs.workers import occupancy
-from workbench.runs.workers.failures import reporting_failure
-from workbench.runs.workers.group import Group
 from workbench.runs.workers.relaunch import REHEARSE
+from workbench.runs.workers.roll_call import RollCall
 from workbench.runs.workers.supervisor import FINAL_ERROR
 from workbench.sharding.mesh import make_mesh
+from workbench.sharding.mesh_sizes import refit_sizes
 
 
 def choose_gpus(rank: int, members: list[dict[str, Any]], per_process: int | None) -> list[int] | None:
@@ -113,13 +113,13 @@ def work(
         address = None
         rank, size = cluster.rank_and_size()
     elastic = "TORCHELASTIC_RUN_ID" in os.environ and not supervised
-    group = Group(run, rank, size)
+    group = Group(rank, size)
     config.check_axes(sizes or config.placement.mesh)
+    patience = config.elastic.heartbeat_seconds if elastic else 0.5  # the last group may still be saving
     with contextlib.ExitStack() as stack:
         if supervised:
             threading.Thread(target=_stop_with_supervisor, daemon=True).start()
         if group.leader:
-            patience = config.elastic.heartbeat_seconds if elastic else 0.5  # the last group may still be saving
             for role in ("writer",) if supervised else ("owner", "writer"):
                 stack.enter_context(run.lock(role, patience))
             if not supervised:
@@ -129,11 +129,13 @@ def work(
             raise WorkbenchError(f"Another process is already training in {run.path}. Stop it, or fork the run.")
         visible = gpus.visible_gpus()
         launch = os.environ.get("MASTER_PORT", "")
-        group.enrol(launch, [per_process, sizes, until], [gpu.uuid for gpu in visible], wait=elastic)
+        roll_call = RollCall(run.path / "members", rank, size, config.elastic.timeout_seconds)
+        settings = [stored_config.as_text(config), run.record.id, per_process, sizes, until]
+        roll_call.enrol(launch, settings, [gpu.uuid for gpu in visible], patience)
         stack.enter_context(reporting_failure(run, final=group.leader and not supervised, retried=elastic))
-        escape = Exit(run, rank, functools.partial(_exit_after_stall, run, supervised))
-        watchdog = Watchdog(run, rank, size, escape).__enter__()  # to the end, since leaving a group can hang too
-        members = group.meet("start")
+        handler = Exit(run, rank, functools.partial(_exit_after_stall, run, supervised))
+        watchdog = Watchdog(run, rank, size, handler).__enter__()  # to the end, since leaving a group can hang too
+        members = roll_call.meet()
         if group.leader and not all(member.get("locked", True) for member in members):
             warnings.warn(f"The locks of other workers do not show on this host. {LOCAL_LOCKS}", stacklevel=1)
         numbers = choose_gpus(rank, members, per_process)
@@ -145,11 +147,12 @@ def work(
         if size > 1:
             heartbeat = int(config.elastic.heartbeat_seconds)
             cluster.join_group(address or find_coordinator(members), size, rank, numbers, timeout, heartbeat)
+            roll_call.note_joined()
         if not supervised:
             _wait_for_more_devices(run, elastic)
         devices = jax.device_count() if size > 1 or not (per_process or elastic) else each
         wanted = sizes or config.placement.mesh
         mesh = make_mesh(refit_sizes(wanted, devices) if elastic else wanted, devices, explicit=False)
-        loop = Loop(group, watchdog, until, config.elastic.idle_seconds, elastic=elastic, supervised=supervised)
+        loop = Loop(run, group, watchdog, until, config.elastic.idle_seconds, elastic=elastic, supervised=supervised)
         loop.train(mesh, rehearse=supervised and REHEARSE in os.environ)
     return 128 + loop.signal if loop.signal else 0

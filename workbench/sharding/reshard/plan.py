@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from workbench.arguments import check_dtype, check_shape
-from workbench.config.mesh_sizes import Sizes
 from workbench.errors import WorkbenchError
 from workbench.sharding.layout import ArrayLayout
 from workbench.sharding.mesh import AnyMesh, as_mesh
+from workbench.sharding.mesh_sizes import Sizes
 from workbench.sharding.reshard import apply, xla_reshard
 from workbench.sharding.reshard.steps import Moves, find_moves
 from workbench.sharding.specs import check_spec

@@ -19,9 +19,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from workbench.config.mesh_sizes import format_sizes
 from workbench.sharding.layout import ArrayLayout
 from workbench.sharding.mesh import AnyMesh, axis_positions
+from workbench.sharding.mesh_sizes import format_sizes
 from workbench.sharding.specs import Axes
 from workbench.units import format_bytes
 

@@ -15,9 +15,9 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from workbench.audits.audit import audit
 from workbench.devices import compile_only, runtime
 from workbench.devices.processes import python_command
+from workbench.programs.audit import audit
 from workbench.sharding.layout import ArrayLayout
 from workbench.sharding.mesh import AnyMesh, make_mesh
 from workbench.sharding.specs import to_spec

@@ -1,1 +1,0 @@
-"""Reading a compiled program: its collectives, arithmetic, memory and predicted time."""

@@ -1,0 +1,1 @@
+"""What all figures and widgets share, and `wb.show`. Each subject's own figures lie beside that subject."""

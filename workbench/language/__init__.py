@@ -1,1 +1,0 @@
-"""The language-model task: its loss, data, sampling, pretrained weights and exports."""

@@ -1,0 +1,1 @@
+"""The Llama-style decoder, and the interface that it shares with users' models."""

@@ -1,1 +1,0 @@
-"""The Llama-style decoder, and loading other models."""

@@ -1,0 +1,92 @@
+"""An audit as one HTML file, which needs no script, no network and no other file."""
+
+import base64
+import html
+
+from workbench.display.style import Figure
+from workbench.programs.comparison import Comparison
+from workbench.programs.figures.listing import Line, listings
+from workbench.programs.figures.memory import draw_memory
+from workbench.programs.figures.timeline import draw_timeline
+from workbench.programs.figures.traffic import draw_report
+from workbench.programs.report import Report
+from workbench.programs.rows import describe_row, headline, rows_of, size_text
+from workbench.units import format_seconds, notation
+
+MAX_TABLE_ROWS = 200
+_HEAD = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+body {font: 15px/1.45 system-ui, sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em; background: white}
+img {max-width: 100%; vertical-align: top}
+pre, .source {font: 13px/1.4 ui-monospace, monospace; overflow-x: auto}
+.source div, summary {white-space: pre}
+summary {background: #fff3d6; cursor: pointer; list-style: none}
+details pre {margin: 0.3em 0 0.6em 4em; color: #444}
+.table {max-height: 32em; overflow: auto}
+table {border-collapse: collapse; font-size: 13px}
+th, td {padding: 2px 10px 2px 0; text-align: left; border-bottom: 1px solid #ddd}
+td:first-child {text-align: right; white-space: nowrap}
+</style>
+"""
+
+
+def _tag(name: str, text: object) -> str:
+    return f"<{name}>{html.escape(str(text))}</{name}>"
+
+
+def _image(figure: Figure) -> str:
+    pixels = base64.b64encode(figure._repr_png_()).decode()
+    return f'<img alt="{html.escape(figure.get_suptitle())}" src="data:image/png;base64,{pixels}">'
+
+
+def _table(columns: str, rows: list[tuple]) -> str:
+    lines = ["".join(_tag("th", column) for column in columns.split())]
+    lines += ["".join(_tag("td", cell) for cell in row) for row in rows[:MAX_TABLE_ROWS]]
+    rest = _tag("p", f"{len(rows) - MAX_TABLE_ROWS:,} smaller rows are left out.") * (len(rows) > MAX_TABLE_ROWS)
+    return f'<div class="table"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>{rest}'
+
+
+def _source_line(line: Line, margin: int) -> str:
+    text = f"{line.margin:>{margin}} │{line.number or '':>5}  {line.text}"
+    if not line.rows:
+        return _tag("div", text)
+    details = "\n".join(part for row in line.rows for part in describe_row(row))
+    return f"<details>{_tag('summary', text)}{_tag('pre', details)}</details>"
+
+
+def _source(report: Report) -> list[str]:
+    parts = []
+    for title, lines in listings(report).items():
+        margin = max(len(line.margin) for line in lines)
+        parts += [_tag("h3", title), '<div class="source">', *(_source_line(line, margin) for line in lines), "</div>"]
+    hint = "The margin has the bytes that a device receives, and how long it waits. Click a line for its collectives."
+    return [_tag("h2", "Source"), _tag("p", hint), *parts] if parts else []
+
+
+def audit_page(report: Report, title: str, comparison: Comparison | None = None) -> str:
+    parts = [_HEAD, _tag("title", title), _tag("h1", title), *(_tag("p", line.strip()) for line in headline(report))]
+    parts += [_tag("p", f"Not read: {note}") for note in report.unread]
+    if comparison:
+        parts += [_tag("h2", "Against the baseline"), _tag("pre", repr(comparison))]
+    collectives = [
+        (
+            size_text(row.bytes),
+            f"{row.count:,.0f}",
+            row.action,
+            row.what,
+            row.where,
+            format_seconds(row.waiting_seconds) if row.waiting_seconds else "",
+        )
+        for row in rows_of(report)
+    ]
+    parts += [_tag("h2", "Traffic"), _image(draw_report(report))]
+    parts += [_image(draw_timeline(report))] if report.seconds is not None else []
+    parts += [_table("Received Runs Collective Array Where Waiting", collectives)]
+    arrays = [
+        (size_text(size), name, notation(dtype, shape) * bool(dtype), spec, f"{phase} {source}")
+        for name, shape, dtype, size, source, phase, spec in report.memory().itertuples(index=False)
+    ]
+    parts += [_tag("h2", "Memory"), _image(draw_memory(report)), _table("Bytes Array Shard Spec Where", arrays)]
+    return "\n".join([*parts, *_source(report), "</html>\n"])

@@ -1,0 +1,123 @@
+"""The picture of an audit's predicted schedule: what runs when, and what the device waits for."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.colors import to_rgb
+from matplotlib.patches import Patch
+
+from workbench.display import style
+from workbench.display.style import Figure, new_figure
+from workbench.errors import WorkbenchError
+from workbench.programs.figures.traffic import KIND_COLORS
+from workbench.programs.records import Span
+from workbench.programs.report import Report
+from workbench.programs.rows import rows_of
+from workbench.units import format_seconds
+
+MAX_WAITS = 6
+_COLUMNS = 1200
+_LANES = ("compute", "collective", "waiting")
+_LANE_NAMES = ("compute", "collectives", "waiting")
+_COMPUTE = "#555555"
+
+
+def _color(span: Span, report: Report) -> str:
+    return (
+        _COMPUTE if span.collective is None else KIND_COLORS.get(report.collectives[span.collective].kind, style.GREY)
+    )
+
+
+def _coverage(spans: Sequence[Span], report: Report, edges: np.ndarray) -> dict[tuple[str, str], np.ndarray]:
+    """Returns, for each lane and colour, its seconds before each of `edges`. That does not write a loop out."""
+    before: dict[tuple[str, str], np.ndarray] = collections.defaultdict(lambda: np.zeros(len(edges)))
+    for span in (span for span in spans if span.seconds):
+        elapsed = np.clip(edges - span.start, 0, span.seconds)
+        if span.lane != "loop":
+            before[span.lane, _color(span, report)] += elapsed
+            continue
+        period = span.seconds / span.trips
+        passes, into_pass = np.divmod(elapsed, period)
+        for key, seconds in _coverage(span.inside, report, np.append(into_pass, period)).items():
+            before[key] += passes * seconds[-1] + seconds[:-1]
+    return before
+
+
+def _time_unit(seconds: float) -> tuple[str, float]:
+    return ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+
+
+def _draw_lanes(axes: Any, spans: Sequence[Span], seconds: float, report: Report, title: str) -> None:
+    """Each column of pixels mixes the colours of what runs in its time, so that many short spans still show."""
+    edges = np.linspace(0, seconds, _COLUMNS + 1)
+    ink = np.zeros((len(_LANES), _COLUMNS, 3))
+    for (lane, color), before in _coverage(spans, report, edges).items():
+        share = np.diff(before) / edges[1]
+        ink[_LANES.index(lane)] += share[:, None] * (1 - np.array(to_rgb(color)))
+    unit, scale = _time_unit(seconds)
+    for row, pixels in enumerate(np.clip(1 - ink, 0, 1)):
+        axes.imshow(pixels[None], extent=(0, seconds * scale, row + 0.4, row - 0.4), aspect="auto")
+    style.label_rows(axes, _LANE_NAMES)
+    axes.set_xlabel(f"predicted time, in {unit}")
+    axes.set_title(title, loc="left")
+
+
+def _loops(spans: Sequence[Span], runs: int = 1) -> Iterator[tuple[float, Span]]:
+    """Yields each loop with the seconds that its own collectives are waited for, or else a sliver of its time."""
+    for span in (span for span in spans if span.lane == "loop" and span.trips):
+        waited = sum(inner.seconds for inner in span.inside if inner.lane == "waiting")
+        yield runs * (span.trips * waited + 1e-6 * span.seconds), span
+        yield from _loops(span.inside, runs * span.trips)
+
+
+def _draw_waits(axes: Any, waits: list[tuple[str, float, str]]) -> None:
+    unit, scale = _time_unit(waits[0][1])
+    style.captioned_bars(axes, waits, 1 / scale)
+    axes.set_xlabel(f"{unit} of waiting, over all runs")
+    axes.set_title("The longest waits", loc="left")
+
+
+def _waits(report: Report) -> list[tuple[str, float, str]]:
+    rows = sorted((row for row in rows_of(report) if row.waiting_seconds), key=lambda row: -row.waiting_seconds)
+    return [
+        (
+            f"{format_seconds(row.waiting_seconds)}: {row.phase} {row.label}".replace(":  ", ": "),
+            row.waiting_seconds,
+            KIND_COLORS.get(row.kind, style.GREY),
+        )
+        for row in rows[:MAX_WAITS]
+    ]
+
+
+def draw_timeline(report: Report) -> Figure:
+    """The whole program, one pass of the loop that waits longest, and the collectives that are waited for most."""
+    if report.seconds is None:
+        raise WorkbenchError('A timeline needs a chip with figures. Audit on wb.make_mesh(sizes, hardware="h100").')
+    seconds = max((span.start + span.seconds for span in report.schedule), default=0) or 1e-9
+    waits = _waits(report)
+    _, loop = max(_loops(report.schedule), key=lambda pair: pair[0], default=(0, None))
+    heights = [1.0] * (2 if loop else 1) + [0.3 * len(waits)] * bool(waits)
+    waited = format_seconds(sum(collective.waiting_seconds for collective in report.collectives))
+    total = "at least " * report.is_lower_bound + format_seconds(seconds)
+    title = f"Predicted for {report.devices} × {report.chip}: {total}, of which {waited} is waiting"
+    notes = ["Times are at the chip's peak figures. A wait has its collective's colour."]
+    with new_figure(title, sum(heights) + 0.8 * len(heights) + 0.3, notes) as figure:
+        key, *parts = style.stack(figure, [0.3, *(height + 0.8 for height in heights)])
+        kinds = dict.fromkeys(collective.kind for collective in report.collectives)
+        handles = [Patch(color=KIND_COLORS.get(kind, style.GREY), label=kind) for kind in kinds]
+        key.legend(handles=handles, loc="center", ncols=5, columnspacing=1, handlelength=1)
+        _draw_lanes(parts[0].subplots(), report.schedule, seconds, report, "The whole program")
+        if loop:
+            which = "the loop that waits longest" if waits else "the longest loop"
+            _draw_lanes(
+                parts[1].subplots(),
+                loop.inside,
+                loop.seconds / loop.trips,
+                report,
+                f"One of {loop.trips:,} passes of {which}",
+            )
+        if waits:
+            _draw_waits(parts[-1].subplots(), waits)
+    return figure

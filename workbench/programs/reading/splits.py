@@ -1,0 +1,138 @@
+"""How the split of an array over mesh axes carries through one instruction. A compiled program does not record it."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from workbench.programs.reading.hlo import Array, Instruction
+
+CUT = ""  # stands for an axis where a slice has cut a dimension, as on the way into a CPU's all-to-all
+
+
+class Split(NamedTuple):
+    """Mesh axis `axis` divides the array `ways` ways along `dim`, into runs of `run` elements."""
+
+    axis: str
+    ways: int
+    dim: int
+    run: int
+
+
+Splits = tuple[Split, ...]  # within a dimension, the major one comes first
+
+
+def merge(*several: Iterable[Split]) -> Splits:
+    """Returns the first split that any of them has for each axis."""
+    by_axis: dict[str, Split] = {}
+    for split in itertools.chain(*several):
+        by_axis.setdefault(split.axis, split)
+    return tuple(by_axis.values())
+
+
+def _mapped(splits: Splits, before: Array, after: Array, dims: Mapping[int, int]) -> Splits:
+    """Carries splits to the dimensions that `dims` names, and drops the others."""
+    return tuple(
+        Split(axis, ways, dims[dim], after.shape[dims[dim]] if run == before.shape[dim] else run)
+        for axis, ways, dim, run in splits
+        if dim in dims and dims[dim] < len(after.shape)
+    )
+
+
+def _reshaped(splits: Splits, before: Array, after: Array, in_memory: bool) -> Splits:
+    """A reshape keeps the order of the elements, and a bitcast their order in memory. So a run keeps its stride."""
+    old, new = (array.layout if in_memory else range(len(array.shape))[::-1] for array in (before, after))
+
+    def strides(array: Array, order: Sequence[int]) -> dict[int, int]:
+        return {dim: math.prod(array.shape[inner] for inner in order[:at]) for at, dim in enumerate(order)}
+
+    old_strides, new_strides = strides(before, old), strides(after, new)
+    moved = []
+    for split in splits:
+        stride = split.run * old_strides[split.dim]
+        fitting = [dim for dim in new if new_strides[dim] <= stride <= new_strides[dim] * after.shape[dim]]
+        if split.run == 1:  # a device has one element of this dimension, so it may still be one of its own
+            fitting = [dim for dim in fitting if after.shape[dim] == 1] or fitting
+        moved += [split._replace(dim=dim, run=stride // max(1, new_strides[dim])) for dim in fitting[:1]]
+    return tuple(sorted(moved, key=lambda split: -split.run))
+
+
+def _product_dims(op: Instruction, side: str, rank: int, first_free: int | None) -> dict[int, int]:
+    """A product's result has the batch dimensions, then the left factor's other ones, then the right's."""
+    batch, contracted = (
+        op.numbers(rf'{side}_{role}_dim(?:ension)?s\\?"?[=:] ?[{{\[]([^}}\]]*)') for role in ("batch", "contracting")
+    )
+    free = [dim for dim in range(rank) if dim not in batch + contracted]
+    start = len(batch) if first_free is None else first_free - len(free)
+    return dict(zip(batch, itertools.count())) | dict(zip(free, itertools.count(start)))
+
+
+def _gather_dims(op: Instruction, number: int, rank: int, result_rank: int) -> dict[int, int]:
+    offsets = op.numbers(r"offset_dims=\{([^}]*)")
+    if number == 1:
+        return dict(enumerate(dim for dim in range(result_rank) if dim not in offsets))
+    dropped = op.numbers(r"collapsed_slice_dims=\{([^}]*)") + op.numbers(r"operand_batching_dims=\{([^}]*)")
+    return dict(zip((dim for dim in range(rank) if dim not in dropped), offsets))
+
+
+def _dims(op: Instruction, number: int, operand: Array, result: Array) -> dict[int, int]:
+    """Returns the dimension of the result that each dimension of operand `number` becomes."""
+    rank, result_rank = len(operand.shape), len(result.shape)
+    if op.kind == "broadcast":
+        return dict(enumerate(op.numbers(r"dimensions=\{([^}]*)")))
+    if op.kind == "transpose":
+        return dict(zip(op.numbers(r"dimensions=\{([^}]*)"), itertools.count()))
+    if op.kind == "reduce":
+        reduced = op.numbers(r"dimensions=\{([^}]*)")
+        return dict(zip((dim for dim in range(rank) if dim not in reduced), itertools.count()))
+    if op.kind == "gather":
+        return _gather_dims(op, number, rank, result_rank)
+    if op.kind == "dot" or op.target.startswith("__cublas"):
+        if number > 1:
+            return {}
+        return _product_dims(op, "rhs", rank, result_rank) if number else _product_dims(op, "lhs", rank, None)
+    is_opaque = op.kind in ("custom-call", "convolution", "scatter")
+    is_aligned = operand.shape == result.shape if is_opaque else rank == result_rank
+    return {dim: dim for dim in range(rank)} if is_aligned else {}
+
+
+def carry(op: Instruction, number: int, splits: Splits, operand: Array, result: Array) -> Splits:
+    """Returns the splits that a `result` of `op` has from its operand `number`."""
+    if op.kind in ("reshape", "bitcast"):
+        return _reshaped(splits, operand, result, in_memory=op.kind == "bitcast")
+    return _mapped(splits, operand, result, _dims(op, number, operand, result))
+
+
+def cut_by_slice(operand: Array, result: Array) -> Splits:
+    shorter = (dim for dim, (old, new) in enumerate(zip(operand.shape, result.shape)) if 0 < new < old)
+    return tuple(Split(CUT, operand.shape[dim] // result.shape[dim], dim, result.shape[dim]) for dim in shorter)[:1]
+
+
+def own_part(dim: int, operand: Array, result: Array, unused: Mapping[str, int]) -> Splits:
+    """Returns the splits of a device's own slice along `dim`: those `unused` axes whose sizes explain its length."""
+    ways = operand.shape[dim] // max(1, result.shape[dim])
+    choices = (axes for count in range(1, len(unused) + 1) for axes in itertools.combinations(unused, count))
+    axes = next((axes for axes in choices if math.prod(unused[axis] for axis in axes) == ways), ())
+    return along(dim, result.shape[dim], {axis: unused[axis] for axis in axes})
+
+
+def along(dim: int, run: int, axes: Mapping[str, int]) -> Splits:
+    return tuple(Split(axis, ways, dim, run) for axis, ways in axes.items())
+
+
+def without(splits: Splits, axes: Mapping[str, int]) -> Splits:
+    """Returns what is left once so many positions along each of `axes` have been brought together."""
+    shrunk = (split._replace(ways=split.ways // axes.get(split.axis, 1)) for split in splits if split.axis != CUT)
+    return tuple(split for split in shrunk if split.ways > 1)
+
+
+def whole_shape(shape: Sequence[int], splits: Splits) -> tuple[int, ...]:
+    real = without(splits, {})
+    return tuple(size * math.prod(split.ways for split in real if split.dim == dim) for dim, size in enumerate(shape))
+
+
+def spec_of(rank: int, splits: Splits, sizes: Mapping[str, int]) -> tuple[tuple[str, ...], ...]:
+    """Where only a part of an axis splits a dimension, it is written with that part's size, as `x:2`."""
+    real = without(splits, {})
+    names = [axis if ways == sizes.get(axis) else f"{axis}:{ways}" for axis, ways, _, _ in real]
+    return tuple(tuple(name for name, split in zip(names, real) if split.dim == dim) for dim in range(rank))

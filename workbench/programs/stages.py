@@ -1,0 +1,201 @@
+"""Lowering and compiling whatever JAX, Flax or Equinox has jitted."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import sys
+import sysconfig
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from workbench.arguments import is_array, wrong_type
+from workbench.compat import private_jax
+from workbench.devices import runtime
+from workbench.errors import WorkbenchError, WrongType
+from workbench.programs.source_lines import entrance
+
+_include_in_tracebacks = functools.cache(private_jax.include_in_tracebacks)
+_DROPPED_MEMORY_KINDS = (
+    "any array in pinned_host that device_put moves; without real GPUs, JAX puts it on the device, and in the peak"
+)
+
+
+@dataclasses.dataclass
+class Staged:
+    """A program on its way through the compiler.
+
+    Attributes:
+      names: For each of JAX's names of an argument, the path that the user knows it by, where they differ.
+      notes: What the compiled program will not show.
+    """
+
+    lowered: Any = None
+    compiled: Any = None
+    mesh: Mesh | None = None
+    names: dict[str, str] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_for_absent_devices(self) -> bool:
+        return self.mesh is not None and runtime.is_absent(runtime.target_of(self.mesh))
+
+
+def mesh_of(shardings: list[Any]) -> Mesh | None:
+    meshes = (getattr(sharding, "mesh", None) for sharding in shardings)
+    return next((mesh for mesh in meshes if isinstance(mesh, Mesh) and not mesh.empty), None)
+
+
+def _show_installed_code() -> None:
+    """JAX drops the standard library's frames. Under conda and pyenv that folder also holds every installed package."""
+    site = sysconfig.get_path("purelib")
+    for name, module in list(sys.modules.items()):
+        file = (
+            None if "." in name or name in ("jax", "jaxlib", "flax", "equinox") else getattr(module, "__file__", None)
+        )
+        if isinstance(file, str) and file.startswith(site):
+            _include_in_tracebacks(file.removesuffix("__init__.py"))
+
+
+def _check_call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Refuses a call that `jax.jit` could not begin. A jitted function may have static arguments, and is not judged."""
+    if isinstance(fn, str | bytes) or not (callable(fn) or hasattr(fn, "lower")):
+        raise wrong_type("fn", "a function, as in wb.audit(fn, x) or wb.audit(*wb.train_step(config, mesh))", fn)
+    if hasattr(fn, "lower"):
+        return
+    for leaf in jax.tree.leaves((args, kwargs)):
+        if not is_array(leaf) and not isinstance(leaf, int | float | complex):
+            raise wrong_type(
+                "Each argument", "an array or a ShapeDtypeStruct (bind others with functools.partial)", leaf
+            )
+    if inspect.isfunction(fn) and not hasattr(fn, "__signature__"):
+        try:
+            inspect.signature(fn, follow_wrapped=False).bind(*args, **kwargs)
+        except TypeError as error:
+            raise WrongType(f"{fn.__name__} cannot be called with these arguments: {error}.") from None
+
+
+def _paths(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Returns each array among the arguments, with a path such as `model.layers[0].weight`."""
+    try:
+        arguments = dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
+    except (TypeError, ValueError):
+        arguments = {"args": args, **kwargs}
+    return [
+        (name + jax.tree_util.keystr(path).removesuffix(".value"), leaf)
+        for name, tree in arguments.items()
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if is_array(leaf)
+    ]
+
+
+def _trace_equinox(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, str]]:
+    """`filter_jit` takes a `ShapeDtypeStruct` for a static value. So it is called inside a jit that donates alike."""
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    positions = [at for at, leaf in enumerate(leaves) if is_array(leaf)]
+    in_first = len(jax.tree.leaves(args[:1]))
+    donated = [number for number, at in enumerate(positions) if (fn.donate_first if at < in_first else fn.donate_rest)]
+
+    def call(*arrays: Any) -> Any:
+        given = dict(zip(positions, arrays))
+        own_args, own_kwargs = jax.tree.unflatten(structure, [given.get(at, leaf) for at, leaf in enumerate(leaves)])
+        return jax.tree.map(lambda leaf: leaf if is_array(leaf) else None, fn(*own_args, **own_kwargs))
+
+    traced = jax.jit(call, donate_argnums=donated).trace(*(leaves[at] for at in positions))
+    paths: dict[int, list[str]] = {id(leaf): [] for leaf in leaves}  # one shape may stand for several arrays
+    for path, leaf in _paths(fn, args, kwargs):
+        paths[id(leaf)].append(path)
+    return traced, {f"arrays[{number}]": paths[id(leaves[at])].pop(0) for number, at in enumerate(positions)}
+
+
+def _trace_nnx(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, str]]:
+    """NNX numbers a module's arrays, in the order of their paths. If the shapes bear that out, they get the paths."""
+    traced = fn.trace(*args, **kwargs).traced
+    paths = _paths(fn, args, kwargs)
+    if [leaf.shape for _, leaf in paths] != [aval.shape for aval in traced.jaxpr.in_avals]:
+        return traced, {}
+    return traced, dict(zip(traced.jaxpr.jaxpr.debug_info.arg_names, (path for path, _ in paths)))
+
+
+def _trace(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, str]]:
+    """Returns JAX's `Traced`, and `Staged.names`."""
+    framework = type(fn).__module__.partition(".")[0]
+    if framework == "equinox" and hasattr(fn, "donate_rest"):
+        return _trace_equinox(fn, args, kwargs)
+    if framework == "flax" and hasattr(fn, "trace"):
+        return _trace_nnx(fn, args, kwargs)
+    return (fn if hasattr(fn, "lower") else jax.jit(fn)).trace(*args, **kwargs), {}
+
+
+def _already_staged(fn: Any) -> Staged | None:
+    """Flax and Equinox wrap JAX's stages, and keep them under these names."""
+    for stage in (fn, getattr(fn, "lowered", None), getattr(fn, "compiled", None)):
+        if isinstance(stage, jax.stages.Lowered):
+            return Staged(lowered=stage)
+        if isinstance(stage, jax.stages.Compiled):
+            return Staged(compiled=stage)
+    return None
+
+
+@entrance
+def lower(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Staged:
+    """Lowers `fn(*args, **kwargs)` under the mesh of its arguments. What is lowered or compiled already stays so."""
+    if staged := _already_staged(fn):
+        if args or kwargs:
+            raise WorkbenchError(
+                "This program is lowered or compiled already, so it has its arguments. Leave them out."
+            )
+        return staged
+    if isinstance(fn, functools.partial) and hasattr(fn.func, "lower"):  # a second jit would drop its donations
+        return lower(fn.func, fn.args + args, fn.keywords | kwargs)
+    _check_call(fn, args, kwargs)
+    shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves((args, kwargs))]
+    ambient = jax.sharding.get_mesh()
+    staged = Staged(mesh=mesh_of(shardings) or (None if ambient.empty else ambient))
+    if staged.mesh is None and any(getattr(sharding, "num_devices", 1) > 1 for sharding in shardings):
+        raise WorkbenchError("An audit compiles for real or virtual devices. Shard the arguments on a wb.make_mesh.")
+    _show_installed_code()
+    with compiling(staged):
+        if hasattr(fn, "lower") and not hasattr(fn, "trace") and not hasattr(fn, "donate_rest"):
+            staged.lowered = fn.lower(*args, **kwargs)
+            return staged
+        traced, staged.names = _trace(fn, args, kwargs)
+        staged.lowered = traced.lower()
+    if staged.is_for_absent_devices and _puts_on_a_device(traced.jaxpr):
+        staged.notes = (_DROPPED_MEMORY_KINDS,)
+    return staged
+
+
+def _flattened(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        yield from value if type(value) is tuple else [value]
+
+
+def _puts_on_a_device(jaxpr: Any) -> bool:
+    for equation in getattr(jaxpr, "eqns", ()):
+        if equation.primitive.name == "device_put" and any(where is not None for where in equation.params["devices"]):
+            return True
+        if any(map(_puts_on_a_device, _flattened(equation.params.values()))):
+            return True
+    return False
+
+
+@contextlib.contextmanager
+def compiling(staged: Staged) -> Iterator[None]:
+    """Sets the program's mesh, and explains a failure that comes from the want of a real GPU."""
+    with jax.set_mesh(staged.mesh), private_jax.caching_by_source_lines(), warnings.catch_warnings():
+        if staged.is_for_absent_devices:  # their programs are written to the cache, and cannot be loaded from it
+            warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
+        try:
+            yield
+        except (RuntimeError, SystemError) as error:
+            if not staged.is_for_absent_devices:
+                raise
+            raise WorkbenchError(
+                "This does not compile for GPUs that are not present. Callbacks such as jax.debug.print, and "
+                f"cuDNN's operations, need a real one. JAX said: {error}"
+            ) from error

@@ -1,1 +1,0 @@
-"""Commands, and how a client sends them to a run's workers."""

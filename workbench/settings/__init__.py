@@ -1,0 +1,1 @@
+"""Reads and validates groups of settings, from YAML files and dotted overrides."""

@@ -1,1 +1,0 @@
-"""The config, the train state and the pure steps. Nothing here writes a file."""

@@ -1,1 +1,0 @@
-"""Matplotlib figures and ipywidgets panels."""
