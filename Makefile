@@ -15,12 +15,9 @@ NBVAL := $(PYTEST) --nbval-lax --nbval-current-env --dist loadscope
 # Notebooks that train for long run without them.
 QUICK_COMPILE := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
   --xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
-QUICK_NOTEBOOKS := $(wildcard notebooks/0[12]_*.ipynb)
-# What depends most on JAX's version.
-SAMPLE := tests/programs tests/sharding tests/lm/model tests/migrate tests/runs/checkpoints/test_foreign.py
+DOWNLOADING_NOTEBOOK := notebooks/09_fine_tune.ipynb
 
-.PHONY: demo lab test test-thorough test-slow test-longest test-transformers test-notebooks test-suggestions \
-  test-sample lint docs docs-site
+.PHONY: demo lab test test-full test-system pytest lint docs docs-site
 
 demo: $(READY)
 	mkdir -p runs
@@ -30,36 +27,25 @@ demo: $(READY)
 lab: $(READY)
 	$(ENV)/bin/jupyter lab
 
-test: $(GPU_COMPILER)
-	$(QUICK_COMPILE) $(PYTEST) --dist worksteal -m 'not slow and not thorough'
-	$(QUICK_COMPILE) $(NBVAL) $(QUICK_NOTEBOOKS)
+test:
+	$(MAKE) pytest MARKS='not thorough and not soak and not system'
 
-test-thorough: $(GPU_COMPILER)
-	$(QUICK_COMPILE) $(PYTEST) --dist worksteal -m 'thorough and not slow'
+test-full:
+	$(MAKE) pytest MARKS='not system'
+	$(NBVAL) $(filter-out $(DOWNLOADING_NOTEBOOK),$(wildcard notebooks/*.ipynb))
 
-# Also needs `chromium` on the PATH, and downloads tokenizers. The Slurm, two-host and S3 tests need root, and
-# Debian's slurm-wlm, munge and iproute2. These tests often wait, so three run at once.
-test-slow: $(GPU_COMPILER) $(TOOLS)/bin/weed
-	WORKBENCH_TEST_TOOLS=$(TOOLS)/bin $(QUICK_COMPILE) $(PYTEST) -n 3 --dist worksteal \
-	  -m 'slow and not longest and not suggestions and not transformers'
-
-test-longest: $(GPU_COMPILER)
-	$(QUICK_COMPILE) $(PYTEST) --dist worksteal -m longest
-
-# The extra `hf` and the newest transformers in one environment, as a user has them. That takes tokenizers below 1.0.
-test-transformers: $(TOOLS)/.workbench-installed | $(TOOLS)/llama.cpp
-	$(QUICK_COMPILE) $(TOOLS)/bin/python -m pytest -q -m 'transformers or not slow and not thorough' \
+# Needs `chromium` on the PATH. The Slurm, two-host and S3 tests need root, and Debian's slurm-wlm, munge and iproute2.
+# These tests often wait, so three run at once. The last two commands have the extra `hf` and transformers in one
+# environment, as a user has them. That takes tokenizers below 1.0.
+test-system: $(TOOLS)/.workbench-installed | $(TOOLS)/llama.cpp
+	WORKBENCH_TEST_TOOLS=$(TOOLS)/bin $(MAKE) pytest MARKS='system and not transformers' ARGS='-n 3'
+	$(QUICK_COMPILE) $(TOOLS)/bin/python -m pytest -q -m 'transformers or not system and not thorough' \
 	  tests/lm/test_transformers.py tests/lm/test_fine_tuning_oracles.py tests/lm/data/test_documents.py
 	$(QUICK_COMPILE) $(TOOLS)/bin/python -m pytest -q tests/migrate/test_released.py -k documents
 
-test-notebooks: $(GPU_COMPILER)
-	$(NBVAL) $(filter-out $(QUICK_NOTEBOOKS),$(wildcard notebooks/*.ipynb))
-
-test-suggestions: $(GPU_COMPILER)
-	$(QUICK_COMPILE) $(PYTEST) --dist worksteal -m suggestions
-
-test-sample: $(GPU_COMPILER)
-	$(QUICK_COMPILE) $(PYTEST) --dist worksteal -m 'not slow and not thorough' $(SAMPLE)
+# Any selection, such as: make pytest MARKS=thorough ARGS=tests/optim
+pytest: $(GPU_COMPILER)
+	$(QUICK_COMPILE) $(PYTEST) --dist worksteal -m '$(MARKS)' $(ARGS)
 
 docs: $(READY)
 	$(ENV)/bin/python docs/tools/reference.py

@@ -37,8 +37,9 @@ _VIEWS_OF_AN_AUDIT = {
 
 
 def _kind(thing: Any) -> str | None:
-    """Returns the name of the workbench's class that a thing has, if it has one."""
-    return next((kind.__name__ for kind in type(thing).__mro__ if kind.__module__.startswith("workbench.")), None)
+    """Returns the thing's key in `_PICTURES`, if it has one."""
+    ours = (kind.__name__ for kind in type(thing).__mro__ if kind.__module__.startswith("workbench."))
+    return next((name for name in ours if name in _PICTURES), None)
 
 
 def _common_kind(things: Collection[Any]) -> str | None:

@@ -102,7 +102,7 @@ def test_processes_divide_the_gpus_unless_jax_is_kept_to_the_cpu(host, monkeypat
     assert devices(2) == 8
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_two_launched_workers_on_four_gpus_train_on_two_each(host, live):
     host(range(4))
     run = live(elastic__idle_seconds=0)

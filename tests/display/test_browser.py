@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 import workbench as wb
 from workbench.devices.cluster import free_port
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.system
 OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 

@@ -60,7 +60,7 @@ def test_the_chosen_mesh_outlasts_a_ranking(monkeypatch):
         lambda *given: could_pick.append(not explorer.mesh.disabled) or wb.rank_meshes(*given),
     )
     explorer.devices.value = 1
-    assert could_pick == [False] and not explorer.mesh.disabled and explorer.mesh.value == explorer.BEST
+    assert could_pick == [False] and not explorer.mesh.disabled and explorer.mesh.value == explorer_module.BEST
     assert "data=1 on H200" in explorer.note.value and explorer.children[0].layout.flex_flow == "row wrap"
 
 

@@ -11,7 +11,7 @@ from workbench.devices.hardware import Hardware
 from workbench.doctor import examine, group, rates, results
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_healthy_machine_passes_and_keeps_no_files(tmp_path):
     report = json.loads(cli("doctor", "--json", cwd=tmp_path).stdout)
     checks = report["checks"]

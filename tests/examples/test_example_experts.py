@@ -35,7 +35,7 @@ def layer_of(config, mesh):
     graph, state = nnx.split(abstract_model(config).blocks[0].experts)
 
     def layer(weights, x):
-        with use_rules(mesh, config.placement.all_rules):
+        with use_rules(mesh, config.rules):
             return nnx.merge(graph, weights)(x)
 
     return layer, nnx.to_pure_dict(state)

@@ -133,7 +133,7 @@ def test_a_checkpoint_has_each_matrixs_state_by_name_and_a_run_resizes_in_memory
     assert list(live.events().event).count("compiled") == 1, "the same worker went on"
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @needs_gpu_compiler
 def test_soaps_state_for_llama_8b_is_under_6_gib_on_each_of_64_gpus():
     config = wb.load_config("llama-8b", {"optimizer.factory": "soap.py:build"})

@@ -23,8 +23,7 @@ def test_a_long_row_needs_little_memory_and_is_estimated():
     assert "context=2" in set(wb.rank_meshes(config, 2).mesh)
 
 
-@pytest.mark.slow
-@pytest.mark.longest
+@pytest.mark.soak
 def test_a_long_row_trains(tmp_path):
     run = wb.Run.create(tmp_path, wb.load_config("tiny", LONG_ROW | {"train.steps": 50}))
     run.train(until=2, mesh="context=2", devices=2)

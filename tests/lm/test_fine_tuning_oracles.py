@@ -30,7 +30,7 @@ TEMPLATES = {
     "qwen3": (chats.LIKE_QWEN3, "<go>assistant\n", "<stop>\n"),
 }
 
-pytestmark = [pytest.mark.slow, pytest.mark.transformers]
+pytestmark = [pytest.mark.system, pytest.mark.transformers]
 
 
 @pytest.mark.parametrize("shape", TEMPLATES)
@@ -71,7 +71,7 @@ def test_peft_and_a_merged_export_give_the_runs_logits(ask, tmp_path):
 
 
 def llama_cpp_continues(folder, prompt, count):
-    """Both programs are in the environment that `make test-transformers` builds."""
+    """Both programs are in the environment that `make test-system` builds."""
     converter = Path(sys.prefix, "llama.cpp", "convert_hf_to_gguf.py")
     model = folder / "model.gguf"
     subprocess.run([sys.executable, converter, folder, "--outtype", "f32", "--outfile", model], check=True)

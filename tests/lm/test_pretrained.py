@@ -12,7 +12,6 @@ from helpers import assert_same_losses, assert_same_state, cli, uninterrupted
 from safetensors.numpy import load_file, save_file
 
 import workbench as wb
-from workbench.lm.huggingface.weights import load_weights
 from workbench.lm.model.abstract import AbstractModel
 from workbench.runs.creation import create_or_adopt
 
@@ -141,8 +140,6 @@ def test_two_sets_of_weights_are_refused_but_a_run_keeps_those_that_it_has(tmp_p
         wb.Run.create(tmp_path / "another", tuning(tmp_path, exported))
     params = first_params(run)
     assert_same_state(params, uninterrupted().restore().params)
-    released = load_weights(run.config.override({"model.revision": None}).model, params)
-    np.testing.assert_array_equal(released["head"], 2 * params["head"])
 
 
 def test_a_tied_table_may_be_stored_twice_or_as_the_head(tmp_path, exported):

@@ -46,7 +46,7 @@ CASES = {
     "mistral by layer": ("mistral", {"sliding_window": 3}, {"layer_types": ["sliding_attention", "full_attention"]}),
 }
 
-pytestmark = [pytest.mark.slow, pytest.mark.transformers]
+pytestmark = [pytest.mark.system, pytest.mark.transformers]
 
 
 @pytest.fixture

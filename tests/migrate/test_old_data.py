@@ -26,6 +26,7 @@ def as_released(directory, path, tokens):
     is_text = tokens.itemsize == 1
     vocabulary = 256 if is_text else int(tokens.max()) + 1
     values = wb.load_config("tiny", {"model.vocab_size": vocabulary}).model_dump(mode="json")
+    del values["model"]["attention"], values["train"]["whole_logits"]  # that release had neither
     write(directory / "config.yaml", yaml.safe_dump(values | {"data": {"path": [str(path)]}}))
     fingerprint = hashlib.sha256(str(len(tokens)).encode() + tokens.astype("<u4").tobytes()).hexdigest()
     record = {"fingerprint": fingerprint, "alphabet": None, "text": is_text, "vocabulary": vocabulary}

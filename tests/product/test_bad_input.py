@@ -1,6 +1,7 @@
 """Users' slips at every public entry point. Each gets a `WorkbenchError` that names the cause."""
 
 import math
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import workbench as wb
 from workbench.runs.training.program import Program
 from workbench.sharding.all_reduce.record import AllReduceRecord
 
-TESTED_ELSEWHERE = {"Run", "load_config", "control_panel", "attention"}
+TESTED_ELSEWHERE = {"Run", "load_config", "control_panel", "attention", "Config", "Section", "Key", "Inputs"}
 TAKE_ANYTHING = {"WorkbenchError", "RunFailed", "Batch", "Maximum"}
 
 NAN = math.nan
@@ -30,7 +31,7 @@ NO_RULES = [5, "embed", ("embed", "x"), ["ab"], [("embed",)], [("embed", 0)]]
 NO_SHAPE = [8, "8,8", X, (8.0, 8), ("8", 8), (-8, 8), (True, 8), (NAN,), range(HUGE)]
 NO_FOLDER = [None, 8, "", ["a"], PARAMS, "absent", "gs://bucket/run", __file__]
 NO_CHIP = [None, 8, "h10", {}, {"flops": 1}]
-NO_CONFIG = [None, 8, "", "tyni", {"model": {}}]
+NO_CONFIG = [None, 8, "", "tyni", ["tiny"]]
 
 
 def plan(**changed):
@@ -229,7 +230,8 @@ SLIPS = {
 
 def task_program(init, batch=lambda step: X, evaluate=None):
     task = wb.Task(init, lambda state, batch, key: (state, {"loss": 0.0}), batch, evaluate=evaluate)
-    return Program(wb.load_config("tiny"), wb.make_mesh("fsdp=2", explicit=False), task)
+    with mock.patch("workbench.runs.training.program.import_task", return_value=lambda config, mesh, run: task):
+        return Program(wb.load_config("tiny"), wb.make_mesh("fsdp=2", explicit=False))
 
 
 def test_every_public_name_has_slips():

@@ -26,13 +26,12 @@ def blocks(page, language):
 
 
 PAGES_WITH_EXAMPLES = [
-    pytest.param(page, id=page.stem, marks=[pytest.mark.longest] if page.parent.name == "docs" else [])
+    pytest.param(page, id=page.stem, marks=pytest.mark.soak if page.parent.name == "docs" else pytest.mark.system)
     for page in PAGES
     if blocks(page, "(?:python|bash)")
 ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES_WITH_EXAMPLES)
 def test_examples_run(page, tmp_path):
     """Blocks marked `python` or `bash` run. Those marked `sh` install things or need a cluster."""
@@ -79,7 +78,7 @@ def test_notebooks_are_committed_with_clean_outputs(path):
     assert not any(output.output_type == "error" or output.get("name") == "stderr" for output in outputs)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("count, legs", [(1, [1]), (4, [4, 2, 3])])
 def test_the_quickstart_fits_itself_to_the_accelerators_found(tmp_path, count, legs):
     """CPU devices stand in for accelerators, whose count `wb.setup` cannot choose."""
@@ -93,7 +92,7 @@ def test_the_quickstart_fits_itself_to_the_accelerators_found(tmp_path, count, l
     assert list(wb.Run.open(resumed).metrics().devices.drop_duplicates()) == legs
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_a_wheel_works_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", ROOT], check=True

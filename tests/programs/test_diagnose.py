@@ -115,15 +115,13 @@ def test_nine_in_ten_planted_mistakes_are_named_first(half):
     assert not false_alarms and len(missed) <= mistakes / 10, missed
 
 
-@pytest.mark.slow
-@pytest.mark.longest
+@pytest.mark.soak
 def test_and_so_are_those_in_programs_that_were_written_after_the_rules():
     mistakes, missed, false_alarms = score(held_out.PROGRAMS, seeded=False)
     assert not false_alarms and len(missed) <= mistakes / 10, missed
 
 
-@pytest.mark.slow
-@pytest.mark.longest
+@pytest.mark.soak
 def test_our_own_step_is_sound():
     config = wb.load_config("llama-8b", {"model.layers": 2, "train.batch_size": 16, "optimizer.name": "adamw"})
     assert wb.diagnose(*wb.train_step(config, wb.make_mesh("data=2,fsdp=4,tensor=2", hardware="h100"))) == []

@@ -204,8 +204,8 @@ def test_with_the_extra_and_no_gpu_jax_starts_quietly():
     "name, sizes",
     [
         pytest.param("llama-8b", "fsdp=64", marks=pytest.mark.thorough),
-        pytest.param("llama-8b", "fsdp=256", marks=[pytest.mark.slow, pytest.mark.longest]),
-        pytest.param("llama-70b", "data=2,fsdp=32,tensor=4", marks=[pytest.mark.slow, pytest.mark.longest]),
+        pytest.param("llama-8b", "fsdp=256", marks=pytest.mark.soak),
+        pytest.param("llama-70b", "data=2,fsdp=32,tensor=4", marks=pytest.mark.soak),
     ],
 )
 def test_llama_steps_match_their_estimates_and_send_no_weight_in_float32(name, sizes):
@@ -219,7 +219,7 @@ def test_llama_steps_match_their_estimates_and_send_no_weight_in_float32(name, s
     assert useful < report.flops < 1.6 * useful, "remat and attention, but no microbatch of padding"
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_a_machine_with_a_gpu_and_no_cuda_libraries_compiles(tmp_path):
     """WSL2's device file stands in for the GPU, in a /dev that only this process sees."""
     require()

@@ -134,8 +134,7 @@ def test_two_processes_give_the_single_device_losses(tmp_path):
     assert_same_losses(run, long_reference())
 
 
-@pytest.mark.slow
-@pytest.mark.longest
+@pytest.mark.soak
 def test_fifty_resizes_do_not_grow_memory_without_bound(live):
     run = live(llama=True, model__layers=1, optimizer__name="adamw")
     run.start(devices=1)

@@ -10,7 +10,7 @@ from soak_kills import soak
 
 import workbench as wb
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 
 def running_on(run, devices):

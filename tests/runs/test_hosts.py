@@ -7,7 +7,7 @@ from helpers import eventually
 from hosts import Host, require, script_from_manual
 from regression import assert_numpys_losses
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.system
 
 ADDRESSES = {"ash": "10.77.0.1", "birch": "10.77.0.2"}
 

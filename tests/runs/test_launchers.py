@@ -65,7 +65,7 @@ def test_detect_names_what_is_missing(live, found, message):
     assert message in worker.communicate(timeout=60)[0]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_detected_group_saves_together_on_sigterm(live):
     run = live()
     address = f"127.0.0.1:{free_port()}"
@@ -77,7 +77,7 @@ def test_a_detected_group_saves_together_on_sigterm(live):
     assert_numpys_losses(run)
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_a_fixed_group_under_mpirun_is_steered_like_any_other(live):
     run = live()
     options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
@@ -94,7 +94,7 @@ def test_a_fixed_group_under_mpirun_is_steered_like_any_other(live):
     assert_numpys_losses(run)
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_torchrun_goes_from_three_agents_to_two_and_back(live):
     run, port, agents = live(checkpoint__every=4, elastic__heartbeat_seconds=10), free_port(), []
 

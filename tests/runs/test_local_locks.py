@@ -102,8 +102,8 @@ def test_a_group_trains_without_shared_locks_and_says_so(tmp_path, on):
     assert "local to each host" in errors[0] and (run.status.step, run.status.processes) == (10, 2)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("are_local, status", [(True, "warning"), pytest.param(False, "ok", marks=pytest.mark.longest)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("are_local, status", [(True, "warning"), pytest.param(False, "ok", marks=pytest.mark.soak)])
 def test_doctor_under_a_launcher_checks_the_group(tmp_path, on, are_local, status):
     environment = on("ash") if are_local else os.environ
     ranks = [environment | {"RANK": str(rank), "WORLD_SIZE": "2"} for rank in range(2)]

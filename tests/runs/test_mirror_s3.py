@@ -13,7 +13,7 @@ from hosts import Host, require
 import workbench as wb
 from workbench.runs.mirror.mirror_state import describe_mirror, mirrored_step
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.system
 
 URL = "s3://bucket/run"
 KEY = "dummy-access-key"

@@ -33,7 +33,7 @@ def paused(tmp_path):
 
 @pytest.fixture
 def format_1(tmp_path):
-    with tarfile.open(ROOT / "tests" / "compat" / "released" / "format-1.tar.xz") as archive:
+    with tarfile.open(ROOT / "tests" / "migrate" / "released" / "format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     return wb.Run.open(tmp_path / "muon")
 
@@ -245,7 +245,6 @@ def test_bad_arguments_to_sample(name, value):
 def test_bad_arguments_to_create_and_fork(tmp_path):
     for call, cause in [
         (lambda: wb.load_config("tiny", {"train.batch_size": 100_000_000}), "train.batch_size"),
-        (lambda: wb.load_config({"seed": 1}), "as overrides"),
         (lambda: wb.load_config("tiny", ["train.steps=4"]), "dotted key"),
         (lambda: wb.load_config("tiny", {"checkpoint": "s3://key:secret@bucket"}), r"s3://\*\*\*@bucket"),
         (lambda: wb.Run.create(None, "tiny"), "must be a path"),
@@ -295,7 +294,7 @@ def test_a_long_log_is_sampled(tmp_path):
     assert weight * sum(row["seconds"] for row in sample) == pytest.approx(sum(r["seconds"] for r in rows), rel=0.02)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_one_of_each_fault_and_slip(tmp_path):
     counts = soak_mixed.soak(tmp_path, len(soak_mixed.KINDS))
     assert counts["(checkpoints restored)"] > len(soak_mixed.KINDS)

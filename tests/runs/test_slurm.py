@@ -9,7 +9,7 @@ from hosts import Host, require, script_from_manual
 from regression import assert_numpys_losses
 from stand_in_gpus import gpu_environment
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.system
 
 GPUS = 4
 CONFIG = """

@@ -103,7 +103,7 @@ def test_a_run_that_is_renamed_or_deleted_does_not_read_as_running(run, tmp_path
     assert moved.status.state != "running"
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_two_processes_survive_bad_resizes_and_obey_the_command_after_one(run):
     model = Model(run, seed=0, processes=[2])
     model.check()
@@ -129,6 +129,6 @@ def test_two_processes_survive_bad_resizes_and_obey_the_command_after_one(run):
     assert run.goodput().steps_redone == 0
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_random_commands_and_faults_agree_with_the_model(tmp_path):
     assert len(play(tmp_path / "run", actions=14, seed=36)) >= 10

@@ -147,7 +147,8 @@ def test_workers_say_where_they_are_stuck_restart_and_give_up(tmp_path, fault, p
     run.start(devices=2, processes=processes)
     with pytest.raises(wb.RunFailed, match=f"Gave up after 2 .*Step 7 .*Worker {worker} .*{line_of(line)}"):
         run.wait(timeout=240)
-    assert [(hang["step"], hang["worker"]) for hang in hangs_of(run)] == [(7, worker)] * 2
+    assert {(hang["step"], hang["worker"]) for hang in hangs_of(run)} == {(7, worker)}
+    assert [hang["attempt"] for hang in hangs_of(run)] in ([1, 2], [1, 1, 2])  # step 6 may not have been saved at first
     assert run.restore(devices=1) == run.checkpoints[-1]
 
 

@@ -22,7 +22,7 @@ needs_gpu_compiler = pytest.mark.skipif(sys.platform != "linux", reason="XLA's G
 
 def tool(name):
     """A program from the environment that tests/tools.yml describes."""
-    assert "WORKBENCH_TEST_TOOLS" in os.environ, "run `make test-slow`, which builds the launchers' environment"
+    assert "WORKBENCH_TEST_TOOLS" in os.environ, "run `make test-system`, which builds the launchers' environment"
     return str(Path(os.environ["WORKBENCH_TEST_TOOLS"]).resolve() / name)
 
 
@@ -91,5 +91,5 @@ def assert_same_state(actual, expected):
 
 
 def one_by_default(first, *others):
-    """Parameters of which CI takes only the first. The others run through the same code, in `make test-longest`."""
-    return [first, *(pytest.param(other, marks=[pytest.mark.slow, pytest.mark.longest]) for other in others)]
+    """Parameters of which CI takes only the first. The others run through the same code, in `make test-full`."""
+    return [first, *(pytest.param(other, marks=pytest.mark.soak) for other in others)]

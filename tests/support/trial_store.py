@@ -57,7 +57,7 @@ def publish(run, step, mirror=None):
     files = [staged / "state" / name for name in "ab"]
     for file in files:
         file.write_bytes(os.urandom(100))
-    run.store.publish(step, None, flush_and_hash(staged, files, run.store.algorithm))
+    run.store.publish(step, None, flush_and_hash(staged, files))
     run.log_event("checkpoint", step)
     if mirror:
         mirror.add(step)

@@ -128,7 +128,7 @@ def _draw_progress(loss: Any, speed: Any, run: Run) -> None:
     loss.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=4, columnspacing=1, handletextpad=0.3).set_in_layout(
         False
     )
-    totals = [0, *(row["tokens"] for row in rows[-2:])][-2:]
+    totals = [0, *(row.get("tokens", 0) for row in rows[-2:])][-2:]
     count = totals[-1] - totals[0]
     speed.plot(_series(rows, "step"), count / _series(rows, "seconds") / 1e3, color=style.ORANGE, linewidth=1)
     speed.set(xlabel="step", ylabel=f"1,000 {run.files.record.inputs.unit}/s", xlim=loss.get_xlim(), ylim=(0, None))

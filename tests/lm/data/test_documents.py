@@ -166,7 +166,7 @@ def test_a_long_text_is_cut_without_changing_its_tokens(tmp_path, small_pieces, 
     assert_pieces_give_the_whole(tmp_path, file, texts(1, 4000)[0].replace(" ", gap))
 
 
-@pytest.mark.slow
+@pytest.mark.system
 @pytest.mark.parametrize("name, end", [("openai-community/gpt2", 50256), ("google-t5/t5-small", 1)])
 def test_real_tokenizers_by_name(tmp_path, small_pieces, name, end):
     run = create(tmp_path / "run", write(tmp_path / "a.jsonl", LINES), tokenizer=name)
@@ -248,7 +248,7 @@ def test_tokenizing_goes_on_after_a_kill_and_only_one_of_several_workers_does_it
     assert [json.loads(output[-1]) for output in outputs] == [joined(TEXTS)] * 3
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_packed_documents_resume_on_another_device_count_from_their_mirror(tmp_path):
     tokenizer = write_tokenizer(tmp_path / "tokenizer", **NAMES_EOS)
     write(tokenizer / "chat_template.jinja", "{{ messages }}")

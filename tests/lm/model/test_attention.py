@@ -76,7 +76,7 @@ def time_first(query, key, value, window, documents):
 @pytest.mark.parametrize("form, length, window", [("plain", 24, 7), ("blockwise", 520, None)])
 @pytest.mark.parametrize("sizes", ["data=1", "data=2,context=2,tensor=2"])
 def test_a_token_sees_only_its_document(form, length, window, sizes):
-    rules = wb.load_config("tiny").placement.all_rules
+    rules = wb.load_config("tiny").rules
     with use_rules(wb.make_mesh(sizes, explicit=False), rules), forms.use_form(form):
         assert_is_attention(time_first, length, window, is_packed=True)
 

@@ -69,7 +69,7 @@ def test_what_cannot_be_a_pipeline_is_refused():
         wb.train_step(wb.load_config("tiny", {"model.factory": "small_gpt.py:GPT"}), "stage=2")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @needs_gpu_compiler
 def test_on_h100s_the_estimate_is_near_the_compiled_step():
     sizes = {"model.layers": 8, "train.batch_size": 16, "train.microbatches": 8, "optimizer.name": "adamw"}

@@ -10,7 +10,7 @@ from workbench.lm.data import corpus
 from workbench.lm.data.text.tokenizer_versions import in_old_format, load
 
 
-@pytest.mark.slow
+@pytest.mark.system
 @pytest.mark.skipif(tokenizers.__version__.startswith("0."), reason="only tokenizers 1.0 writes the new format")
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M"])
 def test_published_tokenizers(name):

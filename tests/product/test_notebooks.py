@@ -1,4 +1,4 @@
-"""Each notebook's "things to try" are parameter sets. They are read from its last cell, and run through papermill."""
+"""Every notebook runs through papermill at a small size: as it is, and with each "thing to try" of its last cell."""
 
 import ast
 import re
@@ -15,9 +15,15 @@ SHORTER = {
     "00": {"config_name": "tiny", "steps": 6},
     "02": {"train_config": "tiny"},
     "03": {"config_name": "tiny", "steps": 4},
+    "06": {"devices": 2, "sweep_tokens": [1, 4], "replay_tokens": [1]},
+    "07": {"config_name": "small", "chips": 8},
+    "08": {"steps": 4},
+    "09": {"steps": 2},
     "10": {"seeds": 1, "rates": [0.01]},
     "11": {"steps": 2, "seeds": 1, "rate_multiples": [1]},
     "12": {"steps": 30},
+    "13": {"lengths": [8192], "devices": 8, "batch_tokens": 65536},
+    "15": {"config_name": "llama-8b", "devices": 16, "batch_sizes": [32]},
 }
 
 
@@ -55,24 +61,24 @@ def test_each_suggestion_changes_a_parameter_and_each_assert_explains_itself(pat
 
 
 SUGGESTIONS = [
-    pytest.param(path, changed, id=f"{path.stem[:2]}-{'-'.join(changed)}")
+    pytest.param(path, changed, id=f"{path.stem[:2]}-{'-'.join(changed)}", marks=pytest.mark.soak)
     for path in NOTEBOOKS
     for changed in suggestions(path)
 ]
 
 
-@pytest.mark.slow
-@pytest.mark.suggestions
-@pytest.mark.parametrize("path, changed", SUGGESTIONS)
-def test_a_suggestion_runs(path, changed, tmp_path):
+AS_THEY_ARE = [pytest.param(path, {}, id=path.stem[:2], marks=pytest.mark.thorough) for path in NOTEBOOKS]
+
+
+@pytest.mark.parametrize("path, changed", AS_THEY_ARE + SUGGESTIONS)
+def test_a_notebook_runs(path, changed, tmp_path):
     shorter = SHORTER.get(path.stem[:2], {})
     if "fine_tune" in path.stem:
-        shorter = {"pretrained": str(uninterrupted().export(tmp_path / "pretrained"))}
+        shorter = shorter | {"pretrained": str(uninterrupted().export(tmp_path / "pretrained"))}
     execute(nbformat.read(path, 4), shorter | changed, tmp_path)
 
 
-@pytest.mark.slow
-@pytest.mark.suggestions
+@pytest.mark.soak
 @pytest.mark.parametrize(
     "number, parameters, by_hand",
     [
