@@ -15,7 +15,7 @@ from timing import machine, race
 import workbench as wb
 from workbench.devices.hardware import chip_of
 from workbench.lm.language_model import LanguageModel
-from workbench.lm.model.attention import blockwise, fused, kernel_choice, plain
+from workbench.lm.model.attention import blockwise, fused, plain
 from workbench.programs.audit import read_compiled
 
 ONE_BILLION = {"layers": 16, "width": 2048, "heads": 32, "kv_heads": 8, "mlp_width": 8192, "tie_embeddings": True}
@@ -31,15 +31,13 @@ KERNEL_SHAPE = (4, 32, 8, 4096, 128)  # Llama-8B's rows, heads, key heads, lengt
 
 def fused_kernels() -> dict[str, fused.Kernel]:
     """Returns those that this GPU can have, in the order in which a run tries them."""
-    return dict(kernel_choice._candidates(jax.devices()[0], KERNEL_SHAPE[-1], is_per_device=True))
+    return dict(fused._candidates(jax.devices()[0], KERNEL_SHAPE[-1], is_per_device=True))
 
 
 def choosing(form: str) -> contextlib.AbstractContextManager:
     """Where Tokamax is installed, cuDNN is taken only if it is hidden."""
-    kernel_choice._first_sound.cache_clear()
-    return (
-        mock.patch.object(kernel_choice, "has_tokamax", lambda: False) if form == "cudnn" else contextlib.nullcontext()
-    )
+    fused._first_sound.cache_clear()
+    return mock.patch.object(fused, "has_tokamax", lambda: False) if form == "cudnn" else contextlib.nullcontext()
 
 
 def build(overrides: dict) -> tuple[LanguageModel, object, jax.Array]:
@@ -117,7 +115,7 @@ def time_kernels() -> pd.DataFrame:
     ]
     kernels: dict[str, Callable] = {"plain": plain.attend, "blockwise": functools.partial(blockwise.attend, block=512)}
     for name, kernel in fused_kernels().items():
-        if kernel_choice.passes_trial(name, kernel, jax.devices()[0], width, None, arrays[0].dtype):
+        if fused.passes_trial(name, kernel, jax.devices()[0], width, None, arrays[0].dtype):
             kernels[name] = kernel
     documents = np.tile(np.arange(length) // 700 * 700, (rows, 1))
     masks = {"causal": (None, None), "window of 1,000": (1000, None), "documents of 700": (None, documents)}

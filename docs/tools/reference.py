@@ -20,7 +20,7 @@ import yaml
 import workbench as wb
 from workbench.cli import app
 from workbench.lm.config import LanguageConfig
-from workbench.lm.estimate.result import Estimate
+from workbench.lm.estimate.predictions import Estimate
 from workbench.lm.model.config import RopeScaling
 from workbench.lm.shown_batch import ShownBatch
 from workbench.programs.report import Report

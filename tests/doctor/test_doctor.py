@@ -8,7 +8,7 @@ from jax._src import hardware_utils
 from stand_in_gpus import gpu_environment
 
 from workbench.devices.hardware import Hardware
-from workbench.doctor import examine, group, rates, results
+from workbench.doctor import device_checks, examine, group
 
 
 @pytest.mark.thorough
@@ -25,7 +25,7 @@ def test_a_backend_that_cannot_start_is_explained():
 
 
 def test_a_failed_check_hides_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(results, "STANDARD", (3.0, -3.2, 1.2))  # as if the devices computed something else
+    monkeypatch.setattr(device_checks, "STANDARD", (3.0, -3.2, 1.2))  # as if the devices computed something else
     statuses = {name: finding.status for name, finding in examine.examine(tmp_path / "missing")}
     assert [name for name, status in statuses.items() if status != "ok"] == ["Muon", "save and resume"]
 
@@ -36,10 +36,10 @@ def test_an_overlooked_gpu_gets_advice(monkeypatch):
     assert finding.status == "warning" and ("jax[cuda13]" in finding.advice or "JAX_PLATFORMS" in finding.advice)
 
 
-@pytest.mark.parametrize("measure", [rates.measure_products, rates.measure_all_reduce])
+@pytest.mark.parametrize("measure", [device_checks.measure_products, device_checks.measure_all_reduce])
 @pytest.mark.parametrize("peak, status", [(1e3, "ok"), (1e30, "warning")])
 def test_rates_are_set_beside_the_chips_peak(monkeypatch, measure, peak, status):
-    monkeypatch.setattr(rates, "chip_of", lambda _: Hardware("chip", peak, 1e9, 1e9, peak))
+    monkeypatch.setattr(device_checks, "chip_of", lambda _: Hardware("chip", peak, 1e9, 1e9, peak))
     finding = measure(jax.devices()[:2])
     assert finding.status == status and bool(finding.advice) == (status == "warning")
 

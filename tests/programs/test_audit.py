@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import workbench as wb
 from workbench.programs.audit import read_program
-from workbench.programs.reading.groups import replica_groups
+from workbench.programs.reading.splits import replica_groups
 
 
 def abstract(shape, spec, sizes="x=2,y=4", explicit=True):

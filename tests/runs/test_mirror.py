@@ -16,8 +16,8 @@ from workbench.cli.arguments import parse_overrides
 from workbench.errors import WorkbenchError
 from workbench.runs.mirror import layout, mirroring, uploads
 from workbench.runs.mirror.fetching import fetch
-from workbench.runs.mirror.mirror_state import describe_mirror, mirrored_step
 from workbench.runs.mirror.mirroring import Mirroring, check_remote
+from workbench.runs.mirror.uploads import describe_mirror, mirrored_step
 from workbench.runs.opening import open_run
 
 

@@ -12,9 +12,9 @@ from trial_store import Store, create, publish, steps_at, train
 import workbench as wb
 from workbench.runs.mirror import mirroring
 from workbench.runs.mirror.fetching import fetch
-from workbench.runs.mirror.mirror_state import describe_mirror, mirrored_step
 from workbench.runs.mirror.mirroring import Mirroring
 from workbench.runs.mirror.remote_files import RemoteFiles
+from workbench.runs.mirror.uploads import describe_mirror, mirrored_step
 from workbench.runs.opening import open_run
 
 

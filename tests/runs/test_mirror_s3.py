@@ -11,7 +11,7 @@ from helpers import assert_same_losses, eventually, tool, uninterrupted
 from hosts import Host, require
 
 import workbench as wb
-from workbench.runs.mirror.mirror_state import describe_mirror, mirrored_step
+from workbench.runs.mirror.uploads import describe_mirror, mirrored_step
 
 pytestmark = pytest.mark.system
 

@@ -28,7 +28,7 @@ from soak_task import LIMIT_SECONDS, advance, batch
 import workbench as wb
 from workbench.runs.mirror.fetching import fetch
 from workbench.runs.mirror.layout import Mirror
-from workbench.runs.mirror.mirror_state import read_state
+from workbench.runs.mirror.uploads import read_state
 
 KEEP = 4  # given as a flag, over the file's 1
 CONFIG = {

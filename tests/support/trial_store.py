@@ -8,8 +8,8 @@ from helpers import eventually
 import workbench as wb
 from workbench.runs.checkpoints.store import flush_and_hash
 from workbench.runs.mirror import layout
-from workbench.runs.mirror.mirror_state import mirrored_step
 from workbench.runs.mirror.mirroring import Mirroring
+from workbench.runs.mirror.uploads import mirrored_step
 
 SECRET = "hunter2"
 

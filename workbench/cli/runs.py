@@ -33,7 +33,7 @@ from workbench.runs.directory.status import ACTIVE, Status
 from workbench.runs.goodput import measure_goodput
 from workbench.runs.loop.outputs import Progress
 from workbench.runs.mirror import fetching
-from workbench.runs.mirror.mirror_state import describe_mirror, read_state
+from workbench.runs.mirror.uploads import describe_mirror, read_state
 from workbench.runs.opening import open_run
 from workbench.runs.placement import resolve_placement
 from workbench.runs.run import Run

@@ -1,4 +1,4 @@
-"""Chips, and the latency-plus-bandwidth model of a collective."""
+"""The published figures of chips, the time that work takes on them, and the options of XLA that they need."""
 
 import dataclasses
 import math
@@ -11,6 +11,13 @@ import numpy as np
 
 from workbench.arguments import check_choice, check_flag, check_number, check_whole, wrong_type
 from workbench.errors import WorkbenchError, suggest
+
+_OVERLAP = {"xla_gpu_enable_latency_hiding_scheduler": True}
+DOUBLES_LOOPS = "xla_gpu_enable_while_loop_double_buffering"
+_LAYER_BYTES = 2**31  # a layer of Llama-70B has 1.7 GB in bfloat16
+_ONE_COLLECTIVE_A_LAYER = {
+    f"xla_gpu_{kind}_combine_threshold_bytes": _LAYER_BYTES for kind in ("all_gather", "reduce_scatter", "all_reduce")
+}
 
 
 def received_fraction(kind: str, devices: int) -> float:
@@ -221,3 +228,15 @@ def find_hardware(hardware: str | Hardware | Mapping[str, Any]) -> Hardware:
     if name not in CHIPS:
         raise WorkbenchError(f"Unknown hardware {hardware!r}. {suggest(name, CHIPS)}")
     return CHIPS[name]
+
+
+def default_options(platform: str, combines: bool = False, doubles_loops: bool = False) -> dict[str, Any]:
+    """A TPU's compiler overlaps collectives by default, and a CPU's cannot.
+
+    Args:
+      combines: Whether a layer's weights should travel as one collective, which then spans a whole layer's work.
+      doubles_loops: Whether each loop should take two passes at a time, so that what it prefetches needs no copy.
+    """
+    if platform != "gpu":
+        return {}
+    return _OVERLAP | (_ONE_COLLECTIVE_A_LAYER if combines else {}) | ({DOUBLES_LOOPS: True} if doubles_loops else {})

@@ -11,7 +11,7 @@ import jax
 
 from workbench.compat import private_jax
 from workbench.devices import cluster, compile_only, gpus, runtime
-from workbench.doctor import group, rates, results
+from workbench.doctor import device_checks, group
 from workbench.doctor.finding import Finding
 from workbench.units import format_bytes
 
@@ -64,12 +64,12 @@ def examine(directory: Path) -> Iterator[tuple[str, Finding]]:
         return
     checks: dict[str, Callable[[list[Any]], Finding]] = {
         "devices": check_devices,
-        "matrix products": rates.measure_products,
-        "all-reduce": rates.measure_all_reduce,
-        "reshard": results.check_reshard,
-        "Muon": results.check_muon,
-        "audit": results.check_audit,
-        "save and resume": functools.partial(results.check_resume, directory=directory),
+        "matrix products": device_checks.measure_products,
+        "all-reduce": device_checks.measure_all_reduce,
+        "reshard": device_checks.check_reshard,
+        "Muon": device_checks.check_muon,
+        "audit": device_checks.check_audit,
+        "save and resume": functools.partial(device_checks.check_resume, directory=directory),
     }
     for name, check in checks.items():
         try:

@@ -18,7 +18,7 @@ import jax
 from workbench.compat import private_jax
 from workbench.devices import cluster, gpus, runtime
 from workbench.devices.processes import python_command
-from workbench.doctor import rates
+from workbench.doctor import device_checks
 from workbench.doctor.finding import Finding
 from workbench.runs.directory.logs import last_error
 from workbench.runs.directory.run_directory import LOCAL_LOCKS
@@ -68,7 +68,7 @@ def _check_all(directory: Path) -> Iterator[Finding]:
     own_gpus = worker.choose_gpus(rank, members, None)
     cluster.join_group(worker.find_coordinator(members), size, rank, own_gpus, MEETING_SECONDS, MEETING_SECONDS)
     yield _check_locks(members, rank)
-    yield rates.measure_all_reduce(jax.devices())
+    yield device_checks.measure_all_reduce(jax.devices())
 
 
 def examine(directory: Path) -> Iterator[tuple[str, Finding]]:

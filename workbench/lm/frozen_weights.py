@@ -13,8 +13,7 @@ import numpy as np
 
 from workbench.errors import WorkbenchError
 from workbench.lm.config import LanguageConfig
-from workbench.lm.huggingface.files import WeightFiles
-from workbench.lm.huggingface.weights import load_weights, read_weights
+from workbench.lm.huggingface.weights import WeightFiles, load_weights, read_weights
 from workbench.lm.model import lora
 from workbench.lm.record import inputs_of
 from workbench.runs.task import RunView

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from workbench.devices import runtime
-from workbench.devices.compiler_options import default_options
+from workbench.devices.hardware import default_options
 from workbench.errors import WorkbenchError
 from workbench.lm.config import LanguageConfig
 from workbench.lm.losses import cross_entropy, logits_chunk, summed_loss, whole_logits

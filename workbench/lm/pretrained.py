@@ -28,7 +28,7 @@ def with_sizes(config: LanguageConfig) -> LanguageConfig:
 
 
 def _inspected(config: LanguageConfig, name: str, is_new: bool = False) -> LanguageConfig:
-    from workbench.lm.huggingface.files import WeightFiles, check_unambiguous
+    from workbench.lm.huggingface.weights import WeightFiles, check_unambiguous
     from workbench.lm.model.abstract import AbstractModel  # these import JAX, which steering a run does without
 
     folder = finding.find(name, config.model.revision, DESCRIPTION)

@@ -1,26 +1,85 @@
-"""Text from a language model."""
+"""Text from a language model. The built-in one reads each token once, and keeps its keys and values.
+
+Shapes are noted as L layers, H heads, G key heads, T time, K head size, V vocabulary.
+"""
 
 import contextlib
+import functools
+import math
 import operator
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from workbench.devices import runtime
 from workbench.errors import WorkbenchError
 from workbench.lm import inputs
 from workbench.lm.data.chat.messages import checked_messages, lacks_an_answer
 from workbench.lm.language_model import LanguageModel
-from workbench.lm.model import decoding
+from workbench.lm.model import layer
+from workbench.lm.model.config import ModelConfig
+from workbench.lm.model.rope import rotations
+from workbench.lm.model.vocabulary import embed, logits_product
 from workbench.lm.record import inputs_of
 from workbench.lm.sources import example_encoder
 from workbench.lm.state import TrainState
 from workbench.runs.task import Snapshot
 from workbench.sharding.mesh import make_mesh
 
+Array = jax.Array
+Cache = tuple[Array, Array]  # keys and values, each [L, 1, G, T, K]
 NextLogits = Callable[[list[int]], Any]
+
+
+def _next_logits(config: ModelConfig, params: Any, x: Array) -> Array:
+    head = params["embedding" if config.tie_embeddings else "head"].astype(config.dtype)
+    return logits_product(layer.rms_norm(x, params["final_norm"], config.norm_eps), head)[0]
+
+
+def _rotations(config: ModelConfig, positions: Array) -> tuple[Array, Array]:
+    """Some tables depend on the row's length. This is the one that the model trained with, however much is sampled."""
+    return rotations(config, positions[None], config.context)
+
+
+def read_prompt(config: ModelConfig, params: Any, tokens: Array, last: Array) -> tuple[Array, Cache]:
+    """Returns the logits [V] after position `last` of `tokens` [T], and a cache that is right up to there."""
+
+    def attend_and_keep(query: Array, key: Array, value: Array, w: dict[str, Array]) -> tuple[Array, Cache]:
+        return layer.attend_in_row(config, None, query, key, value, w)[0], (key.swapaxes(1, 2), value.swapaxes(1, 2))
+
+    block = functools.partial(layer.block, config, attend_and_keep, *_rotations(config, jnp.arange(len(tokens))))
+    x = embed(params["embedding"], tokens, config.dtype)
+    x, cache = lax.scan(block, x, layer.by_layer(config, params["layers"]))
+    return _next_logits(config, params, lax.dynamic_slice_in_dim(x, last, 1)), cache
+
+
+def _attend_to_cache(
+    config: ModelConfig, position: Array, query: Array, key: Array, value: Array, w: dict[str, Array]
+) -> tuple[Array, Cache]:
+    keys = lax.dynamic_update_slice_in_dim(w["cached_keys"], key.swapaxes(1, 2), position, axis=2)
+    values = lax.dynamic_update_slice_in_dim(w["cached_values"], value.swapaxes(1, 2), position, axis=2)
+    grouped = query.reshape(1, config.key_heads, -1, config.head_width)  # [1, G, H/G, K]
+    scores = jnp.matmul(grouped, keys.mT, preferred_element_type=jnp.float32) / math.sqrt(config.head_width)
+    distance = position - jnp.arange(keys.shape[2])
+    visible = distance >= 0
+    if config.sliding_window:
+        visible &= ~((distance >= config.sliding_window) & w.get("is_windowed", True))
+    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(query.dtype)
+    return (weights @ values).reshape(query.shape), (keys, values)
+
+
+def read_token(config: ModelConfig, params: Any, token: Array, position: Array, cache: Cache) -> tuple[Array, Cache]:
+    """Returns the logits [V] after `token` at `position`, and the cache with that token in it."""
+    keys, values = cache
+    cos, sin = _rotations(config, position[None])
+    block = functools.partial(layer.block, config, functools.partial(_attend_to_cache, config, position), cos, sin)
+    layers = layer.by_layer(config, params["layers"]) | {"cached_keys": keys, "cached_values": values}
+    x, cache = lax.scan(block, embed(params["embedding"], token[None], config.dtype), layers)
+    return _next_logits(config, params, x), cache
 
 
 def _window(tokens: list[int], length: int) -> tuple[np.ndarray, int]:
@@ -49,16 +108,16 @@ def caching(model: LanguageModel, state: TrainState, length: int) -> NextLogits:
 
         return jax.jit(on_mesh, out_shardings=(model.replicated, None), **options)
 
-    read_prompt = compiled(decoding.read_prompt)
-    read_token = compiled(decoding.read_token, donate_argnums=3)
+    read_all = compiled(read_prompt)
+    read_last = compiled(read_token, donate_argnums=3)
     cache = None
 
     def next_logits(tokens: list[int]) -> Any:
         nonlocal cache
         if cache is None or len(tokens) > length:
-            logits, cache = read_prompt(state.weights, *_window(tokens, length))
+            logits, cache = read_all(state.weights, *_window(tokens, length))
         else:
-            logits, cache = read_token(state.weights, tokens[-1], len(tokens) - 1, cache)
+            logits, cache = read_last(state.weights, tokens[-1], len(tokens) - 1, cache)
         return logits
 
     return next_logits

@@ -21,7 +21,7 @@ from workbench.arguments import absolute_path
 from workbench.errors import WorkbenchError, quoted, suggest
 from workbench.migrate.settings import without_state
 from workbench.runs import hooks
-from workbench.runs.mirror.url import check_url
+from workbench.runs.mirror.remote_files import check_url
 from workbench.settings import sections, yaml_text
 from workbench.settings.sections import Key, Options, Reference, Section
 from workbench.sharding import axis_rules

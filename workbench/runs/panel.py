@@ -17,7 +17,7 @@ from workbench.errors import RunFailed
 from workbench.runs.config import Config
 from workbench.runs.directory.status import ACTIVE, Status
 from workbench.runs.figures import draw_live
-from workbench.runs.mirror.mirror_state import describe_mirror
+from workbench.runs.mirror.uploads import describe_mirror
 from workbench.runs.placement import default_devices
 from workbench.runs.run import Run
 from workbench.runs.workers.supervisor import absent_workers

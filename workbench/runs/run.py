@@ -14,7 +14,7 @@ from workbench.runs.commands import Command, Name
 from workbench.runs.config import ConfigSource, load_config
 from workbench.runs.directory.status import Status
 from workbench.runs.goodput import Goodput, measure_goodput
-from workbench.runs.mirror.mirror_state import mirrored_step
+from workbench.runs.mirror.uploads import mirrored_step
 from workbench.runs.opening import open_run
 from workbench.runs.placement import check_timeout, resolve_placement, whole_number
 from workbench.runs.record import DataUse, Parent

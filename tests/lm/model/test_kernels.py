@@ -12,12 +12,12 @@ from helpers import needs_gpu_compiler
 from jax.sharding import PartitionSpec as P
 
 import workbench as wb
-from workbench.lm.model.attention import fused, kernel_choice, plain
+from workbench.lm.model.attention import fused, plain
 from workbench.lm.model.attention.blockwise import RESIDUALS
-from workbench.programs.reading.program_text import read_program
+from workbench.programs.audit import read_program
 from workbench.sharding.rules import use_rules
 
-needs_tokamax = pytest.mark.skipif(not kernel_choice.has_tokamax(), reason="needs the extra kernels")
+needs_tokamax = pytest.mark.skipif(not fused.has_tokamax(), reason="needs the extra kernels")
 HEADS, KEY_HEADS, LENGTH, WIDTH = 4, 2, 512, 128
 
 
@@ -112,7 +112,7 @@ def test_a_kernel_with_wrong_numbers_is_refused_and_a_right_one_passes_inside_a_
         return plain.attend(query, key, value, window, None)
 
     def verdict(kernel):
-        return kernel_choice.passes_trial("mine", kernel, jax.devices()[0], 8, 200, jnp.bfloat16)
+        return fused.passes_trial("mine", kernel, jax.devices()[0], 8, 200, jnp.bfloat16)
 
     with jax.set_mesh(wb.make_mesh("x=8")):
         assert jax.jit(lambda: verdict(plain.attend))()

@@ -16,7 +16,7 @@ from orbax.checkpoint import v1 as ocp
 from safetensors.numpy import load
 
 import workbench as wb
-from workbench.runs.checkpoints import index, orbax_paths
+from workbench.runs.checkpoints import orbax_paths
 from workbench.runs.mirror.fetching import fetch
 
 NAMES = odd_names(random.Random(0), 3)
@@ -87,8 +87,10 @@ def test_a_checkpoint_whose_index_is_missing_is_not_reported(tmp_path, monkeypat
 
 
 def test_a_checkpoint_whose_index_lacks_an_array_is_not_reported(tmp_path, monkeypatch):
-    keys = index.keys
-    monkeypatch.setattr(index, "keys", lambda folder: [key for key in keys(folder) if not index.is_header(key)])
+    keys = orbax_paths.keys
+    monkeypatch.setattr(
+        orbax_paths, "keys", lambda folder: [key for key in keys(folder) if not orbax_paths.is_header(key)]
+    )
     run = small_tasks.create(tmp_path)
     with pytest.raises(wb.RunFailed, match="does not list 1 array, such as state"):
         run.train(devices=1, progress=False)

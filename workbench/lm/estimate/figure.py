@@ -4,7 +4,7 @@ from typing import Any
 
 from workbench.display import style
 from workbench.display.style import Figure, new_figure
-from workbench.lm.estimate.result import Estimate
+from workbench.lm.estimate.predictions import Estimate
 from workbench.sharding.mesh_sizes import format_sizes
 from workbench.units import format_bytes, shorten
 

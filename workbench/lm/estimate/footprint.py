@@ -4,7 +4,7 @@ import math
 
 import jax.numpy as jnp
 
-from workbench.devices.compiler_options import DOUBLES_LOOPS
+from workbench.devices.hardware import DOUBLES_LOOPS
 from workbench.lm.estimate.device_share import DeviceShare
 from workbench.lm.language_model import step_options
 from workbench.lm.losses import logits_chunk

@@ -11,8 +11,15 @@ from workbench.lm.config import LanguageConfig
 from workbench.lm.estimate import timing
 from workbench.lm.estimate.device_share import DeviceShare
 from workbench.lm.estimate.footprint import Footprint
-from workbench.lm.estimate.predictions import MAX_CHIPS, Chip, Formulas, estimate_task, load_with_sizes, predict
-from workbench.lm.estimate.result import Estimate
+from workbench.lm.estimate.predictions import (
+    MAX_CHIPS,
+    Chip,
+    Estimate,
+    Formulas,
+    estimate_task,
+    load_with_sizes,
+    predict,
+)
 from workbench.lm.model.abstract import AbstractModel
 from workbench.runs.config import ConfigSource
 from workbench.sharding.mesh_sizes import all_sizes, format_sizes, without_unit_axes

@@ -10,9 +10,9 @@ import numpy as np
 
 from workbench.disk import write_json
 from workbench.lm.huggingface.families import FAMILIES
-from workbench.lm.huggingface.files import SINGLE
 from workbench.lm.huggingface.finding import is_local
 from workbench.lm.huggingface.tensors import parameters, renamed
+from workbench.lm.huggingface.weights import SINGLE
 from workbench.lm.model.config import PEFT_NAMES, ModelConfig
 
 

@@ -12,8 +12,7 @@ import optax
 
 from workbench.arguments import wrong_type
 from workbench.errors import WorkbenchError
-from workbench.optim.distribute.checks import check_arrays, check_setting, check_state
-from workbench.optim.distribute.leaves import matrix_axes, spread_shardings
+from workbench.optim.distribute.leaves import check_arrays, check_setting, check_state, matrix_axes, spread_shardings
 from workbench.optim.muon.coefficients import STANDARD
 from workbench.optim.muon.owners import MuonPlan
 from workbench.optim.muon.transform import ShardedMuon, scale_by_sharded_muon

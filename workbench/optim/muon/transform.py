@@ -11,14 +11,18 @@ import optax
 from workbench.arguments import check_dtype, check_flag, check_function
 from workbench.devices.hardware import chip_of
 from workbench.errors import WorkbenchError
-from workbench.optim.distribute.checks import (
+from workbench.optim.distribute.leaves import (
     check_arrays,
     check_bucket_bytes,
     check_like_momentum,
     check_setting,
     check_state,
+    describe,
+    only_matrices,
+    spread_shardings,
+    target_device,
+    with_matrices,
 )
-from workbench.optim.distribute.leaves import describe, only_matrices, spread_shardings, target_device, with_matrices
 from workbench.optim.distribute.placement import place
 from workbench.optim.distribute.plan import Leaf
 from workbench.optim.muon.coefficients import STANDARD

@@ -7,7 +7,7 @@ import ipywidgets as widgets
 
 from workbench.arguments import wrong_type
 from workbench.display.widgets import SummarizedBox, as_html, fitted, new_picture
-from workbench.programs.figures.listing import Line, listings
+from workbench.programs.figures.page import Line, listings
 from workbench.programs.report import Report
 from workbench.programs.rows import describe_row, headline
 from workbench.sharding.reshard.figure import draw_collective

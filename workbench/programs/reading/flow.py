@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from workbench.programs.reading import splits
-from workbench.programs.reading.groups import axes_along, groups_of
 from workbench.programs.reading.hlo import Array, Computation, Instruction, Module, Tree, leaves, map_leaves
 from workbench.programs.reading.places import phase_of
-from workbench.programs.reading.splits import Splits
+from workbench.programs.reading.splits import Splits, axes_along, groups_of
 from workbench.programs.reading.work import is_product
 from workbench.programs.records import KINDS, Moved, Spec
 

@@ -11,10 +11,10 @@ from typing import Any
 from workbench.devices.hardware import Hardware, received_fraction
 from workbench.programs.reading import hlo
 from workbench.programs.reading.flow import Flow
-from workbench.programs.reading.groups import axes_along, groups_of
 from workbench.programs.reading.hlo import Computation, Instruction, Module
 from workbench.programs.reading.places import Places
 from workbench.programs.reading.schedule import Cost, Schedule
+from workbench.programs.reading.splits import axes_along, groups_of
 from workbench.programs.reading.work import (
     EVEN_LOAD,
     attention_flops,

@@ -17,7 +17,7 @@ from orbax.checkpoint import v1 as ocp
 from workbench.compat import private_orbax
 from workbench.devices.cluster import FOREVER_SECONDS
 from workbench.errors import RunFailed
-from workbench.runs.checkpoints import index
+from workbench.runs.checkpoints import orbax_paths
 from workbench.runs.checkpoints.orbax_paths import plain_path, readable
 from workbench.runs.checkpoints.store import VISIBLE_WITHIN_SECONDS, CheckpointStore, flush_and_hash, wait_until_visible
 from workbench.runs.checkpoints.trees import check_matches
@@ -41,13 +41,13 @@ def _own_files(staged: Path, process: int) -> list[Path]:
 
 
 def _count_chunks(keys: list[str]) -> int:
-    return sum(not index.is_header(key) for key in keys)
+    return sum(not orbax_paths.is_header(key) for key in keys)
 
 
 def _unlisted(arrays: Collection[str], keys: list[str]) -> list[str]:
     """Returns the arrays that lack a header or a chunk."""
-    with_header = {key.rpartition("/")[0] for key in keys if index.is_header(key)}
-    with_chunk = {_CHUNK.sub("", key) for key in keys if not index.is_header(key)}
+    with_header = {key.rpartition("/")[0] for key in keys if orbax_paths.is_header(key)}
+    with_chunk = {_CHUNK.sub("", key) for key in keys if not orbax_paths.is_header(key)}
     return sorted(set(arrays) - (with_header & with_chunk))
 
 
@@ -60,11 +60,11 @@ def seal_share(staged: Path, arrays: Collection[str]) -> dict[str, Any]:
     wait_until_visible([staged / "state"], time.time() + VISIBLE_WITHIN_SECONDS)  # the first process renamed it
     if not (staged / "state").is_dir():
         raise RunFailed(f"{socket.gethostname()} does not see {staged}. All hosts must share the run directory.")
-    indexed = index.keys(staged / "state") if process == 0 else []
+    indexed = orbax_paths.keys(staged / "state") if process == 0 else []
     return {
         "host": socket.gethostname(),
         "files": flush_and_hash(staged, _own_files(staged, process)),
-        "chunks written": _count_chunks(index.keys(staged / "state" / f"ocdbt.process_{process}")),
+        "chunks written": _count_chunks(orbax_paths.keys(staged / "state" / f"ocdbt.process_{process}")),
         "chunks indexed": _count_chunks(indexed),
         "arrays not indexed": _unlisted(arrays, indexed) if process == 0 else [],
     }

@@ -1,4 +1,4 @@
-"""Giving Orbax any legal path.
+"""Gives Orbax any legal path, and builds the index that joins the OCDBT databases of a tree's processes.
 
 Orbax reads a path as a glob pattern, a URL and a Windows path in turn. Under `sweep[lr=0.1]/` it would write a
 checkpoint without its index, and under a backslash it would write the arrays to another folder. So it is only ever
@@ -6,18 +6,51 @@ given a plain path, which for any other folder is a temporary symbolic link.
 """
 
 import contextlib
+import os
 import re
 import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from workbench.runs.checkpoints import index
+import tensorstore
 
+_MANIFEST = "manifest.ocdbt"
+_HEADERS = ("/.zarray", "/zarr.json")
 _PLAIN_CHARACTERS = re.compile(r"[\w /.,=+@()-]+", re.ASCII)
 # etils takes these first folders for buckets, and TensorStore and Orbax reserve these suffixes.
 _RESERVED = re.compile(r"^/(gs|s3|az)/|\.__lock|\.orbax-checkpoint-tmp")
+
+
+def _open(folder: Path, context: Any = None) -> Any:
+    spec = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}
+    return tensorstore.KvStore.open(spec, context=context).result()
+
+
+def keys(folder: Path) -> list[str]:
+    """Returns the keys in a database: for each array a header, `<name>/zarr.json`, and one for each of its chunks."""
+    return [key.decode() for key in _open(folder).list().result()]
+
+
+def is_header(key: str) -> bool:
+    return key.endswith(_HEADERS)
+
+
+def is_missing(tree: Path) -> bool:
+    """Returns whether `tree` has a process's database, and no index."""
+    return os.path.isdir(tree / "ocdbt.process_0") and not os.path.exists(tree / _MANIFEST)
+
+
+def write(tree: Path) -> None:
+    """Joins the processes' databases. The index refers to their files, so no array is copied."""
+    shared = tensorstore.Context()
+    joined = _open(tree, shared)
+    transaction = tensorstore.Transaction(atomic=True)
+    for part in sorted(tree.glob("ocdbt.process_*")):
+        _open(part, shared).experimental_copy_range_to(joined.with_transaction(transaction)).result()
+    transaction.commit_sync()
 
 
 def _is_plain(path: Path | str) -> bool:
@@ -49,18 +82,18 @@ def plain_path(folder: Path, token: str | None = None) -> Iterator[Path]:
 
 
 def _needs_an_index(folder: Path) -> bool:
-    return any(map(index.is_missing, [folder, *folder.iterdir()]))
+    return any(map(is_missing, [folder, *folder.iterdir()]))
 
 
 def _link_with_index(folder: Path, view: Path) -> None:
     view.mkdir()
     for child in folder.iterdir():
-        if index.is_missing(child):
+        if is_missing(child):
             _link_with_index(child, view / child.name)
         else:
             (view / child.name).symlink_to(child)
-    if index.is_missing(view):
-        index.write(view)
+    if is_missing(view):
+        write(view)
 
 
 @contextlib.contextmanager

@@ -19,8 +19,7 @@ from workbench.runs.commands import Command, CommandQueue
 from workbench.runs.directory.recovery import load_state
 from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.group import Boundaries, Group
-from workbench.runs.loop.recorder import Recorder
-from workbench.runs.loop.saves import Saves
+from workbench.runs.loop.recorder import Recorder, Saves
 from workbench.runs.loop.stepper import Dispatcher, Done
 from workbench.runs.loop.trainer import Move, Trainer, carry_out, needs_new_processes
 from workbench.runs.training.program import Program

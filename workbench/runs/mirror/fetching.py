@@ -13,8 +13,8 @@ from workbench.runs import creation
 from workbench.runs.directory import code, stored_config
 from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.mirror.layout import Damaged, Mirror, Upload, checksum
-from workbench.runs.mirror.mirror_state import MirrorState, write_state
-from workbench.runs.mirror.url import check_url
+from workbench.runs.mirror.remote_files import check_url
+from workbench.runs.mirror.uploads import MirrorState, write_state
 from workbench.runs.opening import open_run
 from workbench.settings.sections import Key, single_values
 from workbench.urls import lacks_secret

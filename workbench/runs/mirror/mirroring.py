@@ -13,9 +13,8 @@ from workbench.runs.checkpoints.store import KEEP
 from workbench.runs.config import Config
 from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.mirror.layout import Damaged, Mirror
-from workbench.runs.mirror.mirror_state import read_state, write_state
 from workbench.runs.mirror.remote_files import Unreachable, check_protocol
-from workbench.runs.mirror.uploads import Taken, Uploader, check_same_run
+from workbench.runs.mirror.uploads import Taken, Uploader, check_same_run, read_state, write_state
 
 T = TypeVar("T")
 CHECK_SECONDS = 10.0

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from workbench.devices import runtime
-from workbench.devices.compiler_options import default_options
+from workbench.devices.hardware import default_options
 from workbench.errors import WorkbenchError
 from workbench.optim.per_matrix.owned_state import owners_first, with_names, with_owners
 from workbench.runs.checkpoints.trees import fetch, keys_of, nest

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 from workbench.arguments import check_whole, is_array, wrong_type
 from workbench.errors import WorkbenchError
-from workbench.lm.model.attention import blockwise, fused, kernel_choice, plain
+from workbench.lm.model.attention import blockwise, fused, plain
 from workbench.sharding.rules import active_device, active_mesh, active_spec, constrain, per_device
 from workbench.sharding.specs import Axes, axes_of, axes_size
 
@@ -53,7 +53,7 @@ def _choose(query: Array, window: int | None) -> tuple[str, fused.Kernel]:
     form = _form.get()
     device = active_device()
     length = query.shape[2]
-    if form == "auto" and (found := kernel_choice.find_kernel(device, query, window)):
+    if form == "auto" and (found := fused.find_kernel(device, query, window)):
         return found
     if is_blockwise(form, length):
         block = min(length, block_size(length, device.platform))

@@ -16,7 +16,7 @@ from jax import lax
 
 from workbench.compat import private_tokamax
 from workbench.devices import runtime
-from workbench.lm.model.attention import kernel_choice
+from workbench.lm.model.attention import fused
 
 Array = jax.Array
 
@@ -127,7 +127,7 @@ def _largest_error(kernels: Grouped, device: Any) -> float:
 def _sound_kernels(device: Any) -> Grouped | None:
     kernels = _tokamax(device)
     trial = functools.partial(_largest_error, kernels, device)
-    return kernels if runtime.is_absent(device) or kernel_choice.passes("The kernel for experts", trial) else None
+    return kernels if runtime.is_absent(device) or fused.passes("The kernel for experts", trial) else None
 
 
 def suits_kernel(sides: tuple[int, ...], dtype: Any) -> bool:
@@ -138,7 +138,7 @@ def suits_kernel(sides: tuple[int, ...], dtype: Any) -> bool:
 def find_grouped(device: Any, sides: tuple[int, ...], dtype: Any) -> Grouped:
     """Returns Tokamax's products where it is installed and has kernels for them, and otherwise those in tiles."""
     is_hopper = device.platform == "gpu" and int(float(getattr(device, "compute_capability", 0))) == _KERNEL_GENERATION
-    if not (is_hopper and suits_kernel(sides, dtype) and kernel_choice.has_tokamax()):
+    if not (is_hopper and suits_kernel(sides, dtype) and fused.has_tokamax()):
         return TILED
-    own = kernel_choice.own_device(device)
+    own = fused.own_device(device)
     return own and _sound_kernels(own) or TILED
