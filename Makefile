@@ -40,7 +40,8 @@ test-full:
 test-system: $(TOOLS)/.workbench-installed | $(TOOLS)/llama.cpp
 	WORKBENCH_TEST_TOOLS=$(TOOLS)/bin $(MAKE) pytest MARKS='system and not transformers' ARGS='-n 3'
 	$(QUICK_COMPILE) $(TOOLS)/bin/python -m pytest -q -m 'transformers or not system and not thorough' \
-	  tests/lm/test_transformers.py tests/lm/test_fine_tuning_oracles.py tests/lm/data/test_documents.py
+	  tests/lm/test_transformers.py tests/lm/test_fine_tuning_oracles.py tests/lm/test_published_templates.py \
+	  tests/lm/data/test_documents.py
 	$(QUICK_COMPILE) $(TOOLS)/bin/python -m pytest -q tests/migrate/test_released.py -k documents
 
 # Any selection, such as: make pytest MARKS=thorough ARGS=tests/optim

@@ -22,8 +22,8 @@ import workbench as wb
 from workbench.lm import inputs
 from workbench.lm.data import corpus
 from workbench.lm.data.text import cache, streaming, tokenizer_files
-from workbench.lm.data.text.documents import Source
 from workbench.lm.data.text.encoders import HuggingFace
+from workbench.lm.record import DataFile
 
 DOCUMENT_CHARACTERS = 4000
 
@@ -55,7 +55,7 @@ def speed(folder: Path, name: str, megabytes: int) -> None:
     ours = HuggingFace(file, 0)
     theirs = tokenizer_versions.load(Path(file).read_text())
     texts = documents(megabytes)
-    source = Source(write_records(folder / "corpus.jsonl", texts), "json")
+    source = DataFile(path=str(write_records(folder / "corpus.jsonl", texts)), kind="json")
     count = streaming.BATCH_CHARACTERS // DOCUMENT_CHARACTERS
 
     def library(with_ids: bool) -> None:
@@ -88,7 +88,7 @@ def speed(folder: Path, name: str, megabytes: int) -> None:
 
 
 def create_and_open(folder: Path, overrides: dict) -> None:
-    config = wb.load_config("tiny", overrides)
+    config = wb.load_config("tiny", overrides | {"train.batch_size": 512})
     create = wb.Run.create
     print(f"before: peak {peak_megabytes():.0f} MB")
     began = time.perf_counter()
@@ -108,6 +108,7 @@ def shards(folder: Path) -> None:
     for index in range(1000):
         with (folder / f"train_{index:04}.bin").open("wb") as file:
             file.truncate(10**8)
+            file.write(np.uint16(index).tobytes())
     create_and_open(folder, {"data.path": folder / "train_*.bin", "model.vocab_size": 50257})
 
 

@@ -43,7 +43,7 @@ def test_packed_conversations_have_the_tokens_and_the_loss_of_each_alone(shape, 
     settings = {
         "model": {"pretrained": str(model), "context": 224 if template else 112},
         "data.path": write_records(tmp_path / "train.jsonl", CONVERSATIONS),
-        "data.validation_path": write_records(tmp_path / "held.jsonl", CONVERSATIONS),
+        "data.validation_path": write_records(tmp_path / "held.jsonl", CONVERSATIONS[::-1]),
         "optimizer": {"name": "adamw", "learning_rate": 1e-12, "warmup_steps": 0},
         "train": {"steps": 1, "batch_size": 2, "microbatches": 2},
     }
@@ -55,6 +55,24 @@ def test_packed_conversations_have_the_tokens_and_the_loss_of_each_alone(shape, 
     assert sorted((tokens, sum(scored)) for tokens, scored in ours) == sorted(expected)
     run.train(devices=1, progress=False)
     np.testing.assert_allclose(run.metrics()[["loss", "val_loss"]], np.concatenate(theirs).mean(), atol=1e-4)
+
+
+def test_a_base_model_that_is_tuned_with_lora_stops_by_itself(ask, tmp_path):
+    records = [turns(f"I have {count} GPUs.", "Shard it.") for count in range(2, 60)]
+    settings = {
+        "model": {"pretrained": SMOL.removesuffix("-Instruct"), "context": 48, "lora": {"rank": 4}},
+        "data": {"path": write_records(tmp_path / "chats.jsonl", records), "tokenizer": SMOL},
+        "optimizer": {"name": "adamw", "learning_rate": 3e-3, "warmup_steps": 0},
+        "train": {"steps": 12, "batch_size": 1, "eval_tokens": 48},
+    }
+    with pytest.raises(wb.WorkbenchError, match="never trained.*data.answer_end='<.endoftext.>'"):
+        wb.Run.create(tmp_path / "run", wb.load_config("tiny", settings))
+    run = wb.Run.create(tmp_path / "run", wb.load_config("tiny", settings | {"data.answer_end": "<|endoftext|>"}))
+    run.train(devices=1, progress=False)
+    question = turns("I have 512 GPUs.")
+    adapter = run.export(tmp_path / "adapter", adapter=True)
+    for folders in [(run.export(tmp_path / "merged"), None), (run.config.model.pretrained, adapter)]:
+        assert ask("answer", *folders, question, 30) == "Shard it.<|endoftext|>"
 
 
 def test_peft_and_a_merged_export_give_the_runs_logits(ask, tmp_path):

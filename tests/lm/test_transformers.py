@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from helpers import uninterrupted
-from test_pretrained import create, edit_config, edit_tensors
+from test_pretrained import create, edit_config, edit_tensors, tuning
 
 import workbench as wb
 from workbench.lm.data.text.tokenizer_files import write_simple_tokenizer
@@ -111,3 +111,14 @@ def test_a_trained_export_and_its_base_model_have_the_same_logits(their_logits, 
     edit_config(folder, TIED)
     edit_tensors(folder, lambda old: {k.removeprefix("model."): v for k, v in old.items() if k != "lm_head.weight"})
     np.testing.assert_allclose(our_logits(create(tmp_path, folder), "fsdp=1"), their_logits(folder), atol=1e-3)
+
+
+def test_a_pretrained_model_with_experts_is_balanced_as_transformers_does_it(ask, tmp_path):
+    folder = tmp_path / "model"
+    ask("save_random", folder, "mixtral", SIZES | {"num_local_experts": 4, "router_aux_loss_coef": 0.02})
+    write_simple_tokenizer(folder, None)
+    run = wb.Run.create(tmp_path / "run", tuning(tmp_path, folder).override({"train.microbatches": 2}))
+    assert (run.config.model.balance, run.config.model.balance_rows) == (0.02, 4)
+    run.train(until=1, mesh="stage=2,fsdp=3", progress=False)
+    halves = [ask("balance_loss", folder, rows.tolist()) for rows in np.split(run.batch(1).tokens[:, :-1], 2)]
+    assert run.metrics().balance_loss[0] == pytest.approx(np.mean(halves), abs=1e-5)

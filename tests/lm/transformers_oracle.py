@@ -44,6 +44,26 @@ def chat_tokens(folder, conversations):
     return [tokenizer.apply_chat_template(messages)["input_ids"] for messages in conversations]
 
 
+def templated_tokens(folder, records):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return [tokenizer.apply_chat_template(each["messages"], tools=each.get("tools"))["input_ids"] for each in records]
+
+
+def answer(folder, adapter, messages, count):
+    """Returns the tokens that `generate` adds, with nothing but the folders' own settings to stop it."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(adapter or folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model = peft.PeftModel.from_pretrained(model, adapter) if adapter else model
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    tokens = model.generate(**prompt, max_new_tokens=count, do_sample=False)
+    return tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :])
+
+
+def balance_loss(folder, tokens):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model(torch.tensor(tokens), output_router_logits=True).aux_loss.item()
+
+
 def answer_losses(folder, conversations, header, ending):
     """Returns each conversation's losses alone, of the tokens from after each `header` through the next `ending`."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

@@ -41,7 +41,7 @@ def test_tokens_that_were_read_rightly_are_known_by_the_old_hash_wherever_they_m
     moved = shutil.move(tmp_path / "data", tmp_path / "moved")
     assert tokens_of(create(tmp_path / "run", moved))[0] == list(text)
     write(moved / "a.txt", text + b"more")
-    with pytest.raises(wb.WorkbenchError, match="files have changed, or the release that created it misread them"):
+    with pytest.raises(wb.WorkbenchError, match="data has changed"):
         tokens_of(run)
 
 

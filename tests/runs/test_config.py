@@ -37,7 +37,7 @@ def test_files_as_people_save_them(tmp_path, content):
         ("a: " + "[" * 5000, "deep"),
         ("a: &a [*a]", "deep"),
         ("a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(9)), "20,000 values"),
-        ("#" * 300_000, "256 KiB"),
+        ("#" * 1_100_000, "1,?024 KiB"),
     ],
     ids=lambda value: str(value)[:25],
 )

@@ -128,9 +128,9 @@ def test_a_word_that_may_or_may_not_be_a_truth_value_is_refused():
         wb.load_config("tiny", parse_overrides(["train.options.language=no"]))
 
 
-@pytest.mark.parametrize("value", [{1, 2}, np.ones(2), len, b"bytes", 1j, range(3), ["x" * 1000] * 300])
+@pytest.mark.parametrize("value", [{1, 2}, np.ones(2), len, b"bytes", 1j, range(3), ["x" * 1000] * 1100])
 def test_what_cannot_be_stored_is_refused_when_the_run_is_created(tmp_path, value):
-    with pytest.raises(wb.WorkbenchError, match="cannot store as it is|a run can store 256 KiB"):
+    with pytest.raises(wb.WorkbenchError, match="cannot store as it is|a run can store 1,?024 KiB"):
         wb.Run.create(
             tmp_path / "run", wb.load_config("tiny", {"model.factory": "small_gpt.py:build", "model.options.x": value})
         )

@@ -70,6 +70,10 @@ def tokens_of(run):
     """Returns all the tokens of a run's data.path, and those that it holds out."""
     from workbench.lm import inputs  # not above, since older releases write their fixtures with this file
 
-    batches = inputs.open_batches(wb.Run.open(run.directory).files.view())
-    held_out = batches.held_out
-    return batches.training.tokens[:].tolist(), held_out.read(0, held_out.length).tolist()
+    training, held_out, *_ = inputs.open_batches(wb.Run.open(run.directory).files.view()).sources[""]
+    return training.tokens._tokens[:].tolist(), held_out.tokens[:].tolist()
+
+
+def left_out(run):
+    """Returns the records that a run leaves out, by reason."""
+    return run.data().query("use == 'left out'").groupby("reason").records.sum().to_dict()

@@ -147,9 +147,10 @@ def fork(
     step: Annotated[int | None, typer.Option(min=0, help="The checkpoint. By default the newest.")] = None,
     cooldown: Annotated[int | None, typer.Option(min=1, help="End after so many steps of a falling rate.")] = None,
     skip_steps: Annotated[int, typer.Option(min=0, help="Leave out so many of the next batches.")] = 0,
+    fresh_data: Annotated[bool, typer.Option("--fresh-data", help="Start a new epoch of the data.")] = False,
 ) -> None:
     """Make a new run from a checkpoint, to branch, cool down or extend. Train it with `resume`."""
-    _report(Run.open(parent).fork(directory, step, parse_overrides(overrides), cooldown, skip_steps))
+    _report(Run.open(parent).fork(directory, step, parse_overrides(overrides), cooldown, skip_steps, fresh_data))
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """The checks of the devices: that they compute what they should, and at what rates beside their published ones."""
 
+import contextlib
 import tempfile
 import time
 from collections.abc import Callable
@@ -95,7 +96,10 @@ def check_resume(devices: list[Any], directory: Path) -> Finding:
     """Trains four steps, then does the last two again from the checkpoint, on half of the devices."""
     config = load_config("tiny", {"train.steps": 4, "checkpoint.every": 2, "model.layers": 1})
     fewer = devices[: max(1, len(devices) // 2)]
-    with tempfile.TemporaryDirectory(prefix="workbench-doctor-", dir=directory) as folder:
+    with (
+        tempfile.TemporaryDirectory(prefix="workbench-doctor-", dir=directory) as folder,
+        contextlib.redirect_stdout(None),
+    ):
         straight = Run.create(Path(folder) / "straight", config)
         straight.train(devices=devices, progress=False)
         resumed = straight.fork(Path(folder) / "resumed", step=2)

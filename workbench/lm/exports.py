@@ -14,10 +14,11 @@ from orbax.checkpoint import v1 as ocp
 
 from workbench.disk import copy_matching, write_json
 from workbench.errors import WorkbenchError
-from workbench.lm import frozen_weights
+from workbench.lm import frozen_weights, stopping
 from workbench.lm.data.text import tokenizer_files
 from workbench.lm.huggingface import export as writing
 from workbench.lm.huggingface.config import exported_config, read_config
+from workbench.lm.inputs import data_of
 from workbench.lm.model import lora
 from workbench.lm.model.abstract import AbstractModel
 from workbench.lm.model.config import ModelConfig
@@ -150,6 +151,9 @@ def export(snapshot: Snapshot, folder: Path, adapter: bool) -> None:
     special = {} if description else _write_own_tokenizer(run, folder)
     if not adapter:
         write_json(folder / "config.json", theirs | special)
+    tokenizer_files.name_model_type(folder)
+    if inputs_of(run).has_answers or inputs_of(run).is_packed:
+        stopping.write_stops(data_of(run), folder)
 
 
 def write_base(snapshot: Snapshot, folder: Path) -> None:

@@ -1,65 +1,109 @@
-"""A run's corpus and tokenizer: pinning them when it is created, and reading them back unchanged."""
+"""A run's data and tokenizer: resolving them once when it is created, and reading them back unchanged."""
 
 import contextlib
+import dataclasses
 import datetime
 import filecmp
-import itertools
+import os
 import shlex
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from workbench import urls
 from workbench.errors import WorkbenchError
-from workbench.lm import pretrained
+from workbench.lm import account, pretrained, stopping
 from workbench.lm.config import LanguageConfig
-from workbench.lm.data import corpus
-from workbench.lm.data.batches import Batches
-from workbench.lm.data.chat.packing import Packs
-from workbench.lm.data.config import BUILT_IN_TOKENIZERS
-from workbench.lm.data.corpus import Corpus
-from workbench.lm.data.mixture import Mixture
-from workbench.lm.data.text import cache, encoders, tokenizer_files
-from workbench.lm.forked_data import continue_data
-from workbench.lm.record import LanguageInputs, inputs_of
-from workbench.lm.sources import DataSource, are_shards, open_encoder, open_sources, tokenizer_folder
+from workbench.lm.data import corpus, files
+from workbench.lm.data.batches import Batches, SourceRows
+from workbench.lm.data.config import BUILT_IN_TOKENIZERS, DataConfig
+from workbench.lm.data.text import cache, documents, encoders, tokenizer_files
+from workbench.lm.forked_data import History
+from workbench.lm.record import LanguageInputs, Source, inputs_of
+from workbench.lm.sources import RunData, SourceReader, are_shards, own_corpus, tokenizer_folder
 from workbench.runs.task import Fork, RunView
 
 _ROUNDED_VOCABULARY = 128
-_READING = {"path", "validation_path", "url", "field", "dtype", "mixture"}  # the keys that say which data is read
+_SHA256_DIGITS = 64
+_PATHS = {"path", "validation_path", "mixture"}
 
-Sources = dict[str, DataSource]
-
-
-def _corpora(sources: Sources) -> list[Corpus]:
-    return [split for source in sources.values() for split in (source.training, source.held_out) if split]
+Found = dict[str, files.SourceFiles]
 
 
-def _fingerprints(sources: Sources) -> dict[str, str | None]:
-    """A mixture's are those of its sources, with spaces between them."""
-    training = [source.training.fingerprint for source in sources.values()]
-    held_out = [source.held_out.fingerprint if source.held_out else "" for source in sources.values()]
-    return {"fingerprint": " ".join(training), "validation_fingerprint": " ".join(held_out) or None}
+def data_of(run: RunView) -> RunData:
+    return RunData(run.path, run.config, inputs_of(run))
 
 
-def _batches(sources: Sources, config: LanguageConfig, inputs: LanguageInputs) -> Batches | Mixture:
-    if not config.data.mixture:
-        return sources[""].batches(inputs.offset)
-    offsets = inputs.source_offsets or [0] * len(sources)
-    each = {name: source.batches(offset) for (name, source), offset in zip(sources.items(), offsets)}
-    weights = tuple(source.weight for source in config.data.mixture)
-    return Mixture(each, weights, config.train.batch_size, inputs.offset)
+def _with(run: RunData, **changes: Any) -> RunData:
+    return dataclasses.replace(run, inputs=run.inputs.model_copy(update=changes))
+
+
+def _weights(config: LanguageConfig) -> list[float]:
+    return [source.weight for source in config.data.mixture] or [1.0]
+
+
+def _is_ours(folder: Path) -> bool:
+    """Returns whether a folder among the data is a run, or the cache."""
+    return os.path.isfile(folder / "run.json") or (folder.name == "tokens" and folder == cache.location())
+
+
+def _as_source(config: LanguageConfig, name: str, data: DataConfig, found: files.SourceFiles) -> Source:
+    """Returns what is known of a source before it is tokenized."""
+    kinds = {documents.holds_examples(file, data.field): file for file in (*found.held_out, *found.training)[::-1]}
+    if True in kinds and False in kinds:
+        raise WorkbenchError(
+            f"{files.key_of(name)}: {kinds[True].path} has conversations or prompts, and {kinds[False].path} does not. "
+            "Leave one out, or give each a source of its own in data.mixture."
+        )
+    own_name = urls.without_secrets(data.url) if data.url else "corpus.txt"
+    return Source(
+        files=found.training if data.path else [file.model_copy(update={"path": own_name}) for file in found.training],
+        held_out_files=found.held_out,
+        field=data.field,
+        has_examples=True in kinds,
+        validation_fraction=0.0 if found.held_out else data.validation_fraction,
+        order=f"{config.seed} {config.model.context} {True in kinds and data.too_long == 'drop'}",
+    )
+
+
+def _find_sources(run: RunData) -> tuple[RunData, Found]:
+    """Finds the files that the config names. Nothing else looks for them."""
+    sources = run.config.data.sources()
+    with_paths = {
+        name: data if data.path else data.model_copy(update={"path": (str(own_corpus(data, run.folder)),)})
+        for name, data in sources.items()
+    }
+    found = files.find(with_paths, _is_ours)
+    return _with(
+        run, sources=[_as_source(run.config, name, data, found[name]) for name, data in sources.items()]
+    ), found
+
+
+def _tokenize(source: SourceReader) -> Source:
+    """Returns a source's record with what its tokens show, and with its last fraction held out."""
+    stored, (training, *held_out) = source.stored, source.corpora
+    update = {"files": account.with_token_counts(training, stored.files), "fingerprint": training.fingerprint}
+    for validation in held_out:
+        update["held_out_files"] = account.with_token_counts(validation, stored.held_out_files)
+        update["validation_fingerprint"] = validation.fingerprint
+    return stored.model_copy(update=update | {"held_out": source.last_fraction()})
+
+
+def _resolved(run: RunData, sources: Sequence[SourceReader], found: Found, checks: bool) -> LanguageInputs:
+    stored = [source.stored for source in sources]
+    rows = account.take_account(sources, found, _weights(run.config), checks)
+    fingerprint = " ".join(source.fingerprint for source in stored)
+    return run.inputs.model_copy(update={"sources": stored, "fingerprint": fingerprint, "account": rows})
 
 
 def _copy_inputs(folder: Path, config: LanguageConfig, parent: RunView | None) -> None:
     corpus.keep_download(config.data, folder, parent.path if parent else None)
-    if not (config.data.path or config.data.url or config.data.mixture):  # Python's source changes with every upgrade
-        if parent and (parent.path / "corpus.txt").exists():
-            shutil.copyfile(parent.path / "corpus.txt", folder / "corpus.txt")
-        else:
-            (folder / "corpus.txt").write_text(corpus.standard_library(), "utf-8")
+    if parent and (parent.path / "corpus.txt").exists():
+        shutil.copyfile(parent.path / "corpus.txt", folder / "corpus.txt")
+    elif not (config.data.path or config.data.url or config.data.mixture):  # Python's source changes with an upgrade
+        (folder / "corpus.txt").write_text(corpus.standard_library(), "utf-8")
     if config.data.tokenizer in BUILT_IN_TOKENIZERS:
         return
     if config.model.pretrained:
@@ -71,16 +115,16 @@ def _copy_inputs(folder: Path, config: LanguageConfig, parent: RunView | None) -
         tokenizer_files.copy_tokenizer(config.data.tokenizer, folder / "tokenizer")
 
 
-def _pin_tokenizer(folder: Path, config: LanguageConfig, sources: Sources) -> dict[str, Any]:
+def _pin_tokenizer(run: RunData) -> dict[str, Any]:
     """Returns what the run records so as to turn the same documents into the same tokens."""
-    splits = [(found, each) for each in sources.values() for found in (each.training_files, each.held_out_files)]
+    sources = run.sources()
+    splits = [(found, each) for each in sources for found in (each.files, each.stored.held_out_files)]
     texts = [(found, each) for found, each in splits if found and not are_shards(found)]
-    is_text = not any(are_shards(source.training_files) for source in sources.values())
-    record: dict[str, Any] = {"text": is_text, "alphabet": None, "end_token": None}
-    if described := tokenizer_folder(folder, config):
-        tokenizer = encoders.HuggingFace(described / tokenizer_files.TOKENIZER)
-        record["end_token"] = tokenizer_files.find_end_token(described, tokenizer)
-        has_several = any(len(found) > 1 or found[0].kind != "text" for found, _ in texts)
+    is_text = not any(are_shards(source.files) for source in sources)
+    record: dict[str, Any] = {"text": is_text}
+    if isinstance(run.encoder, encoders.HuggingFace):
+        record["end_token"] = tokenizer_files.find_end_token(tokenizer_folder(run.folder, run.config), run.encoder)
+        has_several = any((found[1:] or found[0].has_fields) and not each.stored.has_examples for found, each in texts)
         if record["end_token"] is None and has_several:
             warnings.warn(
                 "The tokenizer has no end token, so nothing goes between documents. Name one as eos_token in a "
@@ -91,16 +135,18 @@ def _pin_tokenizer(folder: Path, config: LanguageConfig, sources: Sources) -> di
         raise WorkbenchError(
             "The data has both token files and text. Set data.tokenizer to the tokenizer that made the token files."
         )
-    elif texts and config.data.tokenizer == "characters":
-        if any(source.has_examples for source in sources.values()):
+    elif texts and run.config.data.tokenizer == "characters":
+        if any(source.stored.has_examples for source in sources):
             raise WorkbenchError("Conversations and prompts cannot take data.tokenizer=characters. Take another.")
         alphabets = (cache.Documents(found, source.data.field).alphabet() for found, source in texts)
         record["alphabet"] = encoders.alphabet_of(alphabets)
     return record
 
 
-def _vocabulary(read: list[Corpus], config: LanguageConfig, tokenizer_size: int | None) -> int:
+def _vocabulary(run: RunData, read: list[corpus.Corpus]) -> int:
     """Returns how many token ids the corpus needs, and refuses a model with fewer."""
+    config = run.config
+    tokenizer_size = run.encoder.size if run.inputs.text or tokenizer_folder(run.folder, config) else None
     needed = max(split.largest for split in read) + 1
     given = config.model.vocab_size
     if tokenizer_size and not given and needed > tokenizer_size:
@@ -120,115 +166,143 @@ def _vocabulary(read: list[Corpus], config: LanguageConfig, tokenizer_size: int 
     return rounded
 
 
-def _counts(source: DataSource) -> dict[str, int]:
-    """Counts the records of both splits that were empty, and the examples that were kept, or were too long."""
-    counts = {"empty": source.training.dropped + (source.held_out.dropped if source.held_out else 0)}
-    packs = [rows for rows in source.rows if isinstance(rows, Packs)]
-    return counts | {name: sum(rows.counts[name] for rows in packs) for name in (packs[0].counts if packs else ())}
+def _history(fork: Fork, child: LanguageConfig) -> History:
+    """Returns what a fork's ancestors have read. An older run's sources are resolved for that, if they can be."""
+    parent = data_of(fork.snapshot.run)
+    before = parent.config
+    is_afresh = fork.fresh_data or (before.seed, before.model.context) != (child.seed, child.model.context)
+    inputs = parent.inputs
+    if not all(source.files for source in inputs.sources):
+        try:
+            inputs, fault = _find_again(parent)
+            is_afresh |= bool(fault)
+        except WorkbenchError:  # its data has moved, or today's reader refuses it, so only its fingerprints are known
+            pass
+    rows_done = (fork.step + fork.position.skipped_batches) * before.train.batch_size
+    return History(inputs, _weights(before), rows_done, is_afresh)
 
 
-def _warn_of_losses(source: DataSource, counts: dict[str, int], context: int) -> None:
-    if counts["empty"]:
-        why = "have no answer to score" if source.has_examples else "are empty or null"
-        warnings.warn(f"{source.key}: {counts['empty']:,} record(s) {why}, and are dropped.", stacklevel=2)
-    if counts.get("cut") or counts.get("dropped"):
-        warnings.warn(
-            f"{source.key}: of {counts['kept'] + counts['dropped']:,} examples, {counts['cut']:,} are cut and "
-            f"{counts['dropped']:,} are dropped, because they are longer than model.context ({context:,}).",
-            stacklevel=2,
-        )
+def _is_inherited(run: RunData, sources: Sequence[SourceReader], parent: RunView | None) -> bool:
+    """Returns whether a fork has its parent's tokens in its parent's rows, and so needs no checks of its own."""
+    if not parent or (parent.config.model.context, parent.config.data) != (run.config.model.context, run.config.data):
+        return False
+    return [old.fingerprint for old in inputs_of(parent).sources] == [new.stored.fingerprint for new in sources]
 
 
-def _today(config: LanguageConfig, parent: RunView | None) -> str:
-    """Returns the date for a chat template. A fork with its parent's data has its parent's."""
-    if parent and parent.config.data.model_dump(include=_READING) == config.data.model_dump(include=_READING):
-        return inputs_of(parent).today
-    return datetime.date.today().isoformat()
-
-
-def pin_corpus(folder: Path, config: LanguageConfig, fork: Fork | None) -> LanguageInputs:
-    """Checks the language model's corpus, and returns what the run records of it."""
+def resolve(folder: Path, config: LanguageConfig, fork: Fork | None, has_own_base: bool) -> LanguageInputs:
+    """Finds, reads and checks the language model's data, and returns what the run records of it."""
     parent = fork.snapshot.run if fork else None
     if parent and not _is_same_tokenizer(parent, config):
         raise WorkbenchError("A fork keeps the saved state, so it cannot change data.tokenizer. Create a new run.")
     _copy_inputs(folder, config, parent)
     inputs = LanguageInputs(
-        fingerprint="",
+        sources=[],
         text=True,
         alphabet=None,
         vocabulary=0,
-        today=_today(config, parent),
+        today=inputs_of(parent).today if parent and inputs_of(parent).is_packed else datetime.date.today().isoformat(),
+        has_own_base=has_own_base,
         copies=["corpus.txt", "pretrained/**/*", "tokenizer/**/*", "base/*"],
         unit="tokens",
         loss_unit="" if config.train.loss else "nats per token",
-        source_offsets=[0] * len(config.data.mixture),
     )
-    inputs = inputs.model_copy(update=_pin_tokenizer(folder, config, open_sources(folder, config, inputs)))
-    if parent and not config.model.pretrained and inputs.alphabet != inputs_of(parent).alphabet:
+    run, found = _find_sources(RunData(folder, config, inputs))
+    for source in () if parent else run.sources():
+        account.check_files(source, found[source.name])
+    stopping.replace_marker(run)
+    run = _with(run, **_pin_tokenizer(run))
+    if parent and not config.model.pretrained and run.inputs.alphabet != inputs_of(parent).alphabet:
         raise WorkbenchError("The new corpus has other characters than the run's, so the saved tokens do not fit it.")
-    sources = open_sources(folder, config, inputs)
-    for source in sources.values():
-        _warn_of_losses(source, _counts(source), config.model.context)
-        source.warn_of_what_is_not_read()
-    has_tokenizer = inputs.text or tokenizer_folder(folder, config)
-    tokenizer_size = open_encoder(folder, config, inputs).size if has_tokenizer else None
-    found = {
-        "is_packed": any(source.has_examples or source.data.mask_documents for source in sources.values()),
-        "vocabulary": _vocabulary(_corpora(sources), config, tokenizer_size),
+    history = _history(fork, config) if fork else None
+    sources = run.sources()
+    for source in sources:
+        source.stored = history.go_on(source.key, _tokenize(source)) if history else _tokenize(source)
+    checks = not _is_inherited(run, sources, parent)
+    for source in sources if checks else ():
+        account.check_lengths(source)
+    found_out = {
+        "is_packed": any(source.stored.has_examples or source.data.mask_documents for source in sources),
+        "vocabulary": _vocabulary(run, [each for source in sources for each in source.corpora]),
     }
-    inputs = inputs.model_copy(update=found | _fingerprints(sources))
-    return inputs.model_copy(update=continue_data(fork, config, inputs)) if fork else inputs
+    inputs = _resolved(run, sources, found, checks).model_copy(update=found_out)
+    if checks or parent and config.model.lora != parent.config.model.lora:
+        stopping.check_stops(run, sources)
+    if not (fork and history):
+        return inputs
+    rows_skipped = (fork.step + fork.position.skipped_batches) * config.train.batch_size
+    return history.finish(inputs, _weights(config), rows_skipped)
 
 
-def _changed_paths(run: RunView, sources: Sources) -> Iterator[str]:
-    """Yields the paths whose data does not have the fingerprint that the run has recorded."""
-    inputs = inputs_of(run)
-    now = _fingerprints(sources)
-    if inputs.hash == "sha256":
-        now["fingerprint"] = corpus.sha256_fingerprint(next(iter(sources.values())).training.tokens)
-    for key, found in now.items():
-        pinned = (getattr(inputs, key) or "").split(" ")
-        for source, before, after in itertools.zip_longest(sources.values(), pinned, (found or "").split(" ")):
-            if before != after:
-                data = source.data if source else run.config.data
-                training = ", ".join(data.path) or data.url or str(run.path / "corpus.txt")
-                yield training if key == "fingerprint" else ", ".join(data.validation_path) or "data.validation_path"
+def _find_change(source: SourceReader, pinned: Source) -> str:
+    """Returns a sentence about the path whose tokens are not the `pinned` ones, or "" if both are."""
+    training, *held_out = source.corpora
+    is_sha256 = len(pinned.fingerprint) == _SHA256_DIGITS
+    if pinned.fingerprint != (corpus.sha256_fingerprint(training.tokens) if is_sha256 else training.fingerprint):
+        return f"{', '.join(source.data.path) or source.files[0].path:.300} gives other tokens."
+    if pinned.validation_fingerprint != "".join(each.fingerprint for each in held_out):
+        return f"{', '.join(source.data.validation_path) or 'data.validation_path':.300} gives other tokens."
+    return ""
 
 
-def _open_unchanged(run: RunView, config: LanguageConfig) -> Sources:
-    """Returns the data that `config` names, and refuses any other than the run's."""
-    inputs = inputs_of(run)
-    sources = open_sources(run.path, config, inputs)
+def _find_again(before: RunData) -> tuple[LanguageInputs, str]:
+    """Resolves the data of a run that has moved, or of an older run. It also returns how that differs, if it does."""
+    run, found = _find_sources(before)
+    sources = run.sources()
+    fault = ""
+    for source, pinned in zip(sources, before.inputs.sources):
+        fault = fault or _find_change(source, pinned)
+        kept = {"offset": pinned.offset} | ({"held_out": pinned.held_out} if pinned.files and not fault else {})
+        source.stored = _tokenize(source).model_copy(update=kept)
+    return _resolved(run, sources, found, checks=False), fault
+
+
+def _refusal(run: RunData, fault: str) -> WorkbenchError:
+    if all(source.files for source in run.inputs.sources):
+        return WorkbenchError(f"The data has changed since the run was created: {fault} Put it back, or fork the run.")
+    return WorkbenchError(
+        f"The run cannot go on with its data. {fault} Either its files have changed, or the release that created "
+        "it misread them. Put them back, or go on from its weights with: "
+        f"workbench fork {shlex.quote(str(run.folder))} DIR"
+    )
+
+
+def _located(run: RunData, has_moved: bool = False) -> LanguageInputs:
+    """Returns a run's inputs with the present places of its files. They are looked for only if they are not known."""
+    sources = run.inputs.sources
+    is_resolved = all(source.files for source in sources)
+    paths = (file.path for source in sources for file in source.files + source.held_out_files)
+    if is_resolved and not has_moved and all(map(os.path.exists, filter(os.path.isabs, paths))):
+        return run.inputs
     try:
-        fault = next((f"{changed} gives other tokens." for changed in _changed_paths(run, sources)), "")
+        inputs, fault = _find_again(run)
     except WorkbenchError as error:
-        if not inputs.is_from_older_reader:
+        if is_resolved:
             raise
-        fault = str(error)
-    if fault and inputs.is_from_older_reader:
-        raise WorkbenchError(
-            f"The run cannot go on with its data. {fault} Either its files have changed, or the release that created "
-            "it misread them. Put them back, or go on from its weights with: "
-            f"workbench fork {shlex.quote(str(run.path))} DIR"
-        )
+        raise _refusal(run, str(error)) from None
     if fault:
-        raise WorkbenchError(f"The data has changed since the run was created: {fault} Put it back, or fork the run.")
-    return sources
+        raise _refusal(run, fault)
+    return inputs
 
 
-def open_batches(run: RunView) -> Batches | Mixture:
-    """Reads the run's corpus, and refuses one that has changed."""
-    sources = _open_unchanged(run, run.config)
-    for split in _corpora(sources):
-        corpus.guard(split, run.config.model.vocabulary)
-    return _batches(sources, run.config, inputs_of(run))
+def open_batches(view: RunView) -> Batches:
+    """Reads the run's data, and refuses any other than it was created with."""
+    config = view.config
+    run = RunData(view.path, config, _located(data_of(view)))
+    rows = {}
+    for source, weight in zip(run.sources(), _weights(config)):
+        if fault := _find_change(source, source.stored):
+            raise _refusal(run, fault)
+        for each in source.corpora:
+            corpus.guard(each, config.model.vocabulary)
+        rows[source.name] = SourceRows(*source.rows, weight, source.stored.offset)
+    return Batches(rows, config.model.context, config.train.batch_size, config.seed, run.inputs.offset)
 
 
-def open_tokenizer(run: RunView) -> encoders.Tokenizer:
+def open_tokenizer(run: RunView) -> encoders.Encoder:
     inputs = inputs_of(run)
     if not (inputs.text or tokenizer_folder(run.path, run.config) or inputs.vocabulary <= encoders.Bytes.size):
         raise WorkbenchError("This run reads a token file, so it has no tokenizer. Give the prompt as a list of ids.")
-    return open_encoder(run.path, run.config, inputs)
+    return data_of(run).encoder
 
 
 def _is_same_tokenizer(run: RunView, config: LanguageConfig) -> bool:
@@ -255,7 +329,9 @@ def accept(run: RunView, config: LanguageConfig) -> LanguageInputs:
         raise WorkbenchError("Only the paths of a mixture's sources can change.")
     if not urls.lacks_secret(config.data.url or ""):
         corpus.keep_download(config.data, run.path)  # a fetched run lacks it
-    paths = {"path", "validation_path", "mixture"}
-    if run.config.data.model_dump(include=paths) != config.data.model_dump(include=paths):
-        _open_unchanged(run, config)
-    return inputs_of(run)
+    now = RunData(run.path, config, inputs_of(run))
+    if run.config.data.model_dump(include=_PATHS) != config.data.model_dump(include=_PATHS):
+        return _located(now, has_moved=True)
+    with contextlib.suppress(WorkbenchError):  # settings may change while the data is away. Training refuses it
+        return _located(now)
+    return now.inputs

@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 
 from workbench.arguments import expand_home
 from workbench.disk import copy_matching
@@ -17,6 +18,7 @@ from workbench.lm.huggingface.config import KEYS, read_config
 from workbench.runs.task import RunView
 
 DESCRIPTION = (*finding.DESCRIPTION, *tokenizer_files.FILES)  # all but the weights
+_USUAL_BALANCE = 0.001  # the default of transformers' Mixtral and Qwen3-MoE
 
 
 def with_sizes(config: LanguageConfig) -> LanguageConfig:
@@ -24,7 +26,20 @@ def with_sizes(config: LanguageConfig) -> LanguageConfig:
     if not config.model.pretrained:
         return config
     folder = finding.find(config.model.pretrained, config.model.revision, ["config.json"], enough=["config.json"])
-    return config.override(read_config(folder))
+    return _with_balance(config.override(read_config(folder)), folder)
+
+
+def _unless_given(config: LanguageConfig, defaults: dict[str, Any]) -> LanguageConfig:
+    return config.override({key: value for key, value in defaults.items() if not config.is_given(key)})
+
+
+def _with_balance(config: LanguageConfig, folder: Path) -> LanguageConfig:
+    """Gives a model with experts the balance loss that `transformers` would train it with."""
+    if not config.model.experts:
+        return config
+    weight = finding.read_description(folder / "config.json").get("router_aux_loss_coef", _USUAL_BALANCE)
+    rows = -(-config.train.batch_size // config.train.microbatches)
+    return _unless_given(config, {"model.balance": weight, "model.balance_rows": rows})
 
 
 def _inspected(config: LanguageConfig, name: str, is_new: bool = False) -> LanguageConfig:
@@ -35,6 +50,7 @@ def _inspected(config: LanguageConfig, name: str, is_new: bool = False) -> Langu
     config = config.override(read_config(folder))
     files = WeightFiles(name, folder.name)
     if is_new:
+        config = _with_balance(config, folder)
         check_unambiguous(folder)
     if config.model.tie_embeddings and files.head_differs():  # transformers then keeps both
         config = config.override({"model.tie_embeddings": False})
@@ -56,6 +72,10 @@ def pin(config: LanguageConfig, run: RunView | None = None) -> LanguageConfig:
     if finding.is_local(name):
         name = str(expand_home(name).resolve())
         config = config.override({"model.pretrained": name})
+    if run:
+        config = _unless_given(
+            config, {f"model.{key}": getattr(run.config.model, key) for key in ("balance", "balance_rows")}
+        )
     if run is None or run.config.model.pretrained != name:
         return _inspected(config, name, is_new=run is None)
     known = run.config.model

@@ -89,10 +89,16 @@ class RowLayout:
         check_row_splits(config, sizes)
         self._batch_size = batch_size
         self._cut = cut = cut_batch(config, config.train.microbatches, self._ways, stages, keeps_count)
+        rows, together = math.ceil(batch_size / cut.count), config.model.balance_rows
+        if together and cut.count > 1 and not cut.schedule and rows % together:
+            raise WorkbenchError(
+                f"A microbatch has {rows} rows, and model.balance_rows counts {together} together. Lower "
+                f"train.microbatches, or fork the run with model.balance_rows={rows}."
+            )
         self.microbatches = cut.count
         self.schedule = cut.schedule
-        passes, together = (1, stages * cut.schedule.microbatches_per_stage) if cut.schedule else (cut.count, 1)
-        shape = (passes, self._ways * together * cut.rows, config.model.context + 1)
+        passes, side_by_side = (1, stages * cut.schedule.microbatches_per_stage) if cut.schedule else (cut.count, 1)
+        shape = (passes, self._ways * side_by_side * cut.rows, config.model.context + 1)
         self.packed = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=NamedSharding(mesh, P(None, axes or None)))
 
     @functools.cached_property

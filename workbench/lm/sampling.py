@@ -25,8 +25,8 @@ from workbench.lm.model.config import ModelConfig
 from workbench.lm.model.rope import rotations
 from workbench.lm.model.vocabulary import embed, logits_product
 from workbench.lm.record import inputs_of
-from workbench.lm.sources import example_encoder
 from workbench.lm.state import TrainState
+from workbench.lm.stopping import stop_tokens
 from workbench.runs.task import Snapshot
 from workbench.sharding.mesh import make_mesh
 
@@ -182,17 +182,14 @@ def _continue_ids(snapshot: Snapshot, ids: Any, known: int, stops: Container[int
 
 
 def _answer(snapshot: Snapshot, conversation: Any, *draws: Any) -> list[dict[str, Any]]:
-    """The answer ends at the template's end marker, or at the tokenizer's end token."""
+    """Returns the conversation with the model's answer to it."""
     messages = checked_messages(conversation)
     if any(map(lacks_an_answer, messages)):
         raise WorkbenchError("An assistant's message in the prompt has no `content`.")
-    run = snapshot.run
-    encoder = example_encoder(run.path, run.config, inputs_of(run))
-    tokenizer = encoder.tokenizer
-    prompt, marker = encoder.ids([encoder.template.render(messages, prompts=True), encoder.template.frame[1].strip()])
-    stops = marker.tolist() if len(marker) == 1 else []
-    stops.append(inputs_of(run).end_token)
-    tokens = _continue_ids(snapshot, prompt, tokenizer.size, stops, *draws)
+    run = inputs.data_of(snapshot.run)
+    tokenizer, template = run.encoder, run.example_encoder.template
+    (prompt,) = run.example_encoder.ids([template.render(list(map(template.adapt, messages)), prompts=True)])
+    tokens = _continue_ids(snapshot, prompt, tokenizer.size, stop_tokens(run), *draws)
     return [*messages, {"role": "assistant", "content": tokenizer.decode(tokens[len(prompt) :])}]
 
 
@@ -202,7 +199,8 @@ def continue_prompt(snapshot: Snapshot, prompt: Any, count: int, temperature: fl
     draws = count, temperature, seed
     if isinstance(prompt, list | tuple) and any(isinstance(message, dict) for message in prompt):
         return _answer(snapshot, prompt, *draws)
+    stops = stop_tokens(inputs.data_of(run)) if inputs_of(run).has_answers else ()
     if not isinstance(prompt, str):
-        return _continue_ids(snapshot, prompt, run.config.model.vocabulary, (), *draws)
+        return _continue_ids(snapshot, prompt, run.config.model.vocabulary, stops, *draws)
     tokenizer = inputs.open_tokenizer(run)
-    return tokenizer.decode(_continue_ids(snapshot, tokenizer.encode(prompt), tokenizer.size, (), *draws))
+    return tokenizer.decode(_continue_ids(snapshot, tokenizer.encode(prompt), tokenizer.size, stops, *draws))

@@ -12,7 +12,6 @@ from workbench.errors import WorkbenchError
 from workbench.lm import inputs, pretrained
 from workbench.lm.config import LanguageConfig
 from workbench.lm.data.batches import Batches
-from workbench.lm.data.mixture import Mixture
 from workbench.lm.record import LanguageInputs, inputs_of
 from workbench.lm.shown_batch import ShownBatch
 from workbench.runs.task import Fork, RunView, Snapshot, Task
@@ -121,7 +120,7 @@ class LanguageTask(Task):
             if fork and cls.starts_afresh(fork.snapshot.run.config, config):
                 exports.write_base(fork.snapshot, folder / frozen_weights.FOLDER)
         pretrained.copy_description(folder, config, parent)
-        return inputs.pin_corpus(folder, config, fork).model_copy(update={"has_own_base": has_own_base})
+        return inputs.resolve(folder, config, fork, has_own_base)
 
     @classmethod
     def accept(cls, run: RunView, config: LanguageConfig) -> LanguageInputs:
@@ -137,12 +136,18 @@ class LanguageTask(Task):
         return bool(child.model.lora and not parent.model.lora)
 
     @classmethod
-    def batch_from(cls, snapshot: Snapshot, step: int) -> ShownBatch:
+    def batch_from(cls, snapshot: Snapshot, step: int, held_out: bool) -> ShownBatch:
         run = snapshot.run
-        rows = inputs.open_batches(run).train(step, np.arange(run.config.train.batch_size))
+        batches, size = inputs.open_batches(run), run.config.train.batch_size
+        if held_out:
+            chosen = [row for name in batches.sources for row in batches.held_out_rows(name)]
+            if not (own := chosen[(step - 1) * size : step * size]):
+                raise WorkbenchError(f"The {len(chosen):,} held-out rows make {-(-len(chosen) // size):,} batch(es).")
+            rows = batches.validation(own, np.arange(size))
+        else:
+            rows = batches.train(step, np.arange(size))
         try:
-            tokenizer = inputs.open_tokenizer(run)
-            spell = getattr(tokenizer, "spell", tokenizer.decode)
+            spell = inputs.open_tokenizer(run).spell
         except WorkbenchError:  # token files without a tokenizer are shown as their ids
             spell = _as_numbers
         return ShownBatch.of(rows, inputs_of(run).is_packed, spell)
@@ -167,7 +172,7 @@ class LanguageTask(Task):
         return LanguageModel(config, as_mesh(sizes)).plan()
 
     @property
-    def _batches(self) -> Batches | Mixture:
+    def _batches(self) -> Batches:
         if self._run is None:
             raise WorkbenchError("Only a run has a corpus.")
         if "batches" not in self._run.kept:
@@ -205,13 +210,14 @@ class LanguageTask(Task):
             return dataclasses.replace(state, step=state.step + self._begun)
         return self.model.init(load_weights(model, shapes.params) if model.pretrained else None)
 
-    def _validation_loss(self, score: Callable[[Any], Any], batches: Batches) -> float:
+    def _validation_loss(self, score: Callable[[Any], Any], name: str) -> float:
         train = self._config.train
-        windows = batches.validation_windows(train.eval_tokens)
+        chosen = self._batches.held_out_rows(name, train.eval_tokens)
         total = 0.0
         count = 0
-        for start in range(0, len(windows), train.batch_size):
-            loss, tokens = score(self.model.rows.place(functools.partial(batches.validation, windows[start:])))
+        for start in range(0, len(chosen), train.batch_size):
+            read = functools.partial(self._batches.validation, chosen[start : start + train.batch_size])
+            loss, tokens = score(self.model.rows.place(read))
             total += float(loss)
             count += int(tokens)
         return total / count
@@ -219,10 +225,10 @@ class LanguageTask(Task):
     def validate(self, score: Callable[[Any], Any], state: "TrainState") -> dict[str, Any]:
         """Returns the mean cross-entropy per scored held-out token. A mixture's is its sources', by their weights."""
         batches = self._batches
-        if isinstance(batches, Batches):
-            return {"val_loss": self._validation_loss(score, batches)}
+        losses = {name: self._validation_loss(score, name) for name in batches.sources}
+        if not self._config.data.mixture:
+            return {"val_loss": losses[""]}
         assert self._run
-        losses = {name: self._validation_loss(score, source) for name, source in batches.sources.items()}
         epochs = batches.epochs(int(state.step) + self._run.position.skipped_batches)
         return {
             "val_loss": np.average(list(losses.values()), weights=batches.weights),

@@ -4,6 +4,8 @@ Until the run next trains, the record is made from the old one each time. Then o
 The old `config.yaml` and the old checkpoints can be read before and after that, so a kill at any point loses nothing.
 """
 
+import contextlib
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -16,15 +18,12 @@ from workbench.migrate.settings import changed_defaults, without_state
 from workbench.runs.config import Config, config_class, parse_config
 from workbench.runs.directory import stored_config
 from workbench.runs.directory.run_directory import RunDirectory, read_run_json
-from workbench.runs.record import FORMAT, Record
+from workbench.runs.record import FORMAT, Ancestor, Record
 from workbench.settings import yaml_text
 from workbench.settings.sections import map_values
-from workbench.urls import hide_secrets
 
 _OPTIONS = ("model.options", "optimizer.options", "train.options")
-_LANGUAGE_KEYS = ["fingerprint", "validation_fingerprint", "text", "alphabet", "end_token", "vocabulary", "is_packed"]
-_LANGUAGE_KEYS += ["today", "has_own_base"]
-_SHA256_DIGITS = 64
+_LANGUAGE_KEYS = ["fingerprint", "text", "alphabet", "end_token", "vocabulary", "is_packed", "today", "has_own_base"]
 
 
 def _origin(old: dict[str, Any]) -> str:
@@ -34,16 +33,29 @@ def _origin(old: dict[str, Any]) -> str:
 def _language_inputs(old: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """Returns `lm.inputs.LanguageInputs`, which the old record held among its other keys."""
     data = settings["data"]
+    training, held_out = (str(old.get(key) or "").split(" ") for key in ("fingerprint", "validation_fingerprint"))
+    offsets = [source.get("window_offset", 0) for source in data.get("mixture", [])] or [0]
+    sources = itertools.zip_longest(training, held_out, offsets, fillvalue="")
+    reached = {
+        mark: row for mark, row in old.get("rows_reached", {}).items() if mark.isalnum()
+    }  # the others name files
     return {key: old[key] for key in _LANGUAGE_KEYS if key in old} | {
         "copies": ["corpus.txt", "pretrained/**/*", "tokenizer/**/*", "base/*"],
         "unit": "tokens",
         "loss_unit": "" if settings["train"].get("loss") else "nats per token",
-        "hash": "sha256" if len(str(old.get("fingerprint"))) == _SHA256_DIGITS else "xxh3",
-        "is_from_older_reader": True,
         "offset": data.get("window_offset", 0),
-        "source_offsets": [source.get("window_offset", 0) for source in data.get("mixture", [])],
-        "rows_reached": {hide_secrets(mark): row for mark, row in old.get("rows_reached", {}).items()},
+        "sources": [dict(zip(("fingerprint", "validation_fingerprint", "offset"), source)) for source in sources],
+        "earlier": [{"fingerprint": mark, "offset": row} for mark, row in reached.items()],
     }
+
+
+def _ancestors(path: Path, parent: Any) -> list[Ancestor]:
+    """Returns `Record.ancestors`, which an old fork did not store. They are known while its parent is in place."""
+    with contextlib.suppress(WorkbenchError, OSError, KeyError, TypeError):
+        folder = Path(parent["directory"])
+        if folder != path and read_run_json(folder).get("id") == parent["id"]:
+            return OldRun(folder).as_ancestors(parent["step"])
+    return []
 
 
 def _as_once_stored(options: Any) -> Any:
@@ -57,7 +69,7 @@ def _with_sections_reset(config: Config) -> Config:
     defaults = type(config)().experiment()
     reset = [key for key in defaults if config.is_overridden(key.partition(".")[0]) and not config.is_overridden(key)]
     try:
-        return config.override({key: defaults[key] for key in reset})
+        return config.override({key: defaults[key] for key in reset if config.is_given(key)})
     except WorkbenchError:  # that release would have refused it
         return config
 
@@ -86,9 +98,12 @@ class OldRun(RunDirectory):
         if missing := [name for name, _ in config if settings.get(name) is None]:
             raise WorkbenchError(f"The config in {self.path} has been cut short: it lacks {', '.join(missing)}.")
         then = changed_defaults(_origin(old), config.optimizer.ns_dtype)
+        stored = config.experiment()
+        then = {key: value for key, value in then.items() if not config.is_given(key) or stored[key] == value}
         is_task = bool(config.train.task)
         record = {key: old[key] for key in ("id", "parent", "code") if key in old} | {
             "origin": _origin(old),
+            "ancestors": _ancestors(self.path, old.get("parent")),
             "settings": stored_config.as_text(config.override(then).without_secrets()),
             "defaulted": list(then),
             "position": {

@@ -28,7 +28,8 @@ def without_state(values: dict[str, Any], is_a_runs: bool = True) -> dict[str, A
 
 def changed_defaults(origin: str, ns_dtype: Any) -> dict[str, Any]:
     """Returns what a release did by default, for each key whose default has changed since."""
+    defaults: dict[str, Any] = {"data.too_long": "cut"}
     if origin != "22b414f":
-        return {}
-    defaults = {"model.attention": "plain", "train.whole_logits": True}
+        return defaults
+    defaults |= {"model.attention": "plain", "train.whole_logits": True}
     return defaults | ({"optimizer.ns_form": "plain"} if ns_dtype == "float16" else {})

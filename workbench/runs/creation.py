@@ -30,7 +30,7 @@ def pin_paths(config: Config) -> Config:
     return config.override(references).with_absolute_paths()
 
 
-def write_run(folder: Path, given: Config, fork: Fork | None = None, parent: Parent | None = None) -> None:
+def write_run(folder: Path, given: Config, fork: Fork | None = None, parent: RunDirectory | None = None) -> None:
     """Fills `folder` with a new run's config and record, and with the task's copies of what could change under it."""
     stored_config.check_storable(given)
     task, config = load_task(pin_paths(given))
@@ -45,7 +45,8 @@ def write_run(folder: Path, given: Config, fork: Fork | None = None, parent: Par
     before, after = given.experiment(), config.experiment()
     record = Record(
         id=run_id,
-        parent=parent,
+        parent=Parent(id=parent.record.id, directory=str(parent.path), step=fork.step) if fork and parent else None,
+        ancestors=parent.as_ancestors(fork.step) if fork and parent else [],
         settings=stored_config.as_text(config.without_secrets()),
         marks=stored_config.marks_of(config),
         defaulted=[key for key in before if not given.is_given(key) and is_same(before[key], after[key])],

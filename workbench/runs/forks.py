@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from workbench.arguments import check_flag
 from workbench.errors import WorkbenchError
 from workbench.runs import creation
 from workbench.runs.checkpoints.arrays import Saver
@@ -25,7 +26,7 @@ from workbench.runs.group import Group
 from workbench.runs.local_mesh import local_mesh
 from workbench.runs.opening import open_run
 from workbench.runs.placement import resolve_placement, whole_number
-from workbench.runs.record import Parent, Position
+from workbench.runs.record import Position
 from workbench.runs.schedule import learning_rate
 from workbench.runs.snapshots import StoredSnapshot
 from workbench.runs.task import Fork, load_task
@@ -108,7 +109,9 @@ def fork(
     overrides: Mapping[str, Any] | None,
     cooldown: int | None,
     skip_steps: int,
+    fresh_data: bool,
 ) -> Path:
+    check_flag("fresh_data", fresh_data)
     skipped = whole_number("skip_steps", skip_steps, 0) or 0
     cooldown = whole_number("cooldown", cooldown)
     config = run.config.override({"checkpoint.remote": None}).override(overrides)  # a mirror holds one run
@@ -123,10 +126,9 @@ def fork(
         shutil.rmtree(folder)  # an earlier try's checkpoint may have been pruned while it was copied
         folder.mkdir()
         done = chosen or 0
-        leaving = Fork(StoredSnapshot(run, done), done, _position(run, config, done, skipped, is_afresh))
-        parent = Parent(id=run.record.id, directory=str(run.path), step=done)
+        leaving = Fork(StoredSnapshot(run, done), done, _position(run, config, done, skipped, is_afresh), fresh_data)
         with jax.set_mesh(None):
-            creation.write_run(folder, _with_schedule(run, config, leaving, cooldown, is_afresh), leaving, parent)
+            creation.write_run(folder, _with_schedule(run, config, leaving, cooldown, is_afresh), leaving, run)
         child = open_run(folder)
         if cooldown and (scheduler := next((key for key in _SCHEDULERS if key in config.hooks()), None)):
             _check_cools_down(child, run.status(), scheduler)

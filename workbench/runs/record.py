@@ -1,13 +1,18 @@
 """The typed content of `run.json`: all that a run has decided once, and must not decide again."""
 
+import collections
+from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any, Literal, Self
 
 import pydantic
 from typing_extensions import TypedDict
 
 from workbench.errors import WorkbenchError
+from workbench.units import format_bytes, format_count
 
 FORMAT = 3
+_SHOWN_REASONS = 6
 
 
 class Stored(pydantic.BaseModel):
@@ -78,11 +83,21 @@ class Parent(TypedDict):
     step: int
 
 
+class Ancestor(Stored):
+    """What gave a fork its batches up to `step`: the settings, position and inputs of the run that trained them."""
+
+    step: int
+    settings: str
+    position: Position
+    inputs: pydantic.SerializeAsAny[Inputs]
+
+
 class Record(Stored):
     """A run's identity, its settings, and apart from those its state.
 
     Attributes:
       origin: The release that created the run, if that wrote an older format.
+      ancestors: For a fork, the runs that trained its first steps, the earliest first.
       settings: The config that the run last accepted, as YAML, which unlike JSON keeps every option exact.
       marks: For a task with a config class of its own, the keys that have each `wb.Key`.
       defaulted: The keys that were left to their defaults when the run was created.
@@ -93,9 +108,29 @@ class Record(Stored):
     id: str
     origin: str | None = None
     parent: Parent | None = None
+    ancestors: list[Ancestor] = []
     settings: str
     marks: dict[str, list[str]] | None = None
     defaulted: list[str] = []
     code: dict[str, str] = {}
     position: Position = Position()
     inputs: pydantic.SerializeAsAny[Inputs] = Inputs()
+
+
+def summarize(account: Sequence[DataUse]) -> str:
+    """Returns a few lines about an account: how much has each use, and the reasons for what is left out."""
+    sizes = {use: sum(row.bytes for row in account if row.use == use) for use in ("trained", "held out", "left out")}
+    trained, held_out, left_out = map(format_bytes, sizes.values())
+    files = format_count(len({row.file for row in account}), "file")
+    lines = [f"Of the data in {files}, {trained} are trained on, {held_out} held out and {left_out} left out."]
+    by_reason = collections.defaultdict(list)
+    for row in (row for row in account if row.use == "left out"):
+        by_reason[row.reason].append(row)
+    largest = sorted(by_reason.values(), key=lambda rows: -sum(row.bytes for row in rows))
+    for rows in largest[:_SHOWN_REASONS]:
+        others = f" and {format_count(len(rows) - 1, 'other file')}" * (len(rows) > 1)
+        size = sum(row.bytes for row in rows)
+        amount = f" ({format_bytes(size)})" * (size > 0)
+        lines.append(f"  Left out of {PurePath(rows[0].file).name}{others}{amount}: {rows[0].reason}")
+    lines += ["  run.data() has the other reasons."] * (len(largest) > _SHOWN_REASONS)
+    return "\n".join(lines).encode(errors="backslashreplace").decode()

@@ -12,12 +12,13 @@ from workbench.errors import WorkbenchError
 from workbench.runs import creation, steering
 from workbench.runs.commands import Command, Name
 from workbench.runs.config import ConfigSource, load_config
+from workbench.runs.directory.run_directory import local_path
 from workbench.runs.directory.status import Status
 from workbench.runs.goodput import Goodput, measure_goodput
 from workbench.runs.mirror.uploads import mirrored_step
 from workbench.runs.opening import open_run
 from workbench.runs.placement import check_timeout, resolve_placement, whole_number
-from workbench.runs.record import DataUse, Parent
+from workbench.runs.record import DataUse, Parent, summarize
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,7 +68,15 @@ class Run:
           >>> run = wb.Run.create("runs/first", wb.load_config("tiny", {"train.steps": 40}))
           >>> run.train(devices=4)
         """
-        return cls(creation.create_or_adopt(directory, load_config(config)))
+        is_new = not os.path.exists(local_path(directory) / "run.json")
+        run = cls(creation.create_or_adopt(directory, load_config(config)))
+        return run._announced() if is_new else run
+
+    def _announced(self) -> "Run":
+        """Prints the summary of a new run's data."""
+        if account := self.files.record.inputs.account:
+            print(summarize(account), flush=True)
+        return self
 
     @classmethod
     def open(cls, directory: PathLike) -> "Run":
@@ -293,7 +302,7 @@ class Run:
 
         Args:
           prompt: Text, token ids, or messages with a `role` and `content`.
-          tokens: How many to add. An answer to messages may end sooner.
+          tokens: How many to add. An answer to messages, or a tuned model's completion, may end sooner.
           temperature: 0 always takes the likeliest token.
           seed: Of the draws.
           step: As for `restore`.
@@ -320,11 +329,16 @@ class Run:
 
         return snapshots.export(self.files, directory, step, adapter)
 
-    def batch(self, step: int = 1) -> Any:
-        """Returns the batch of a step. A language model's shows its text with the scored tokens marked."""
+    def batch(self, step: int = 1, held_out: bool = False) -> Any:
+        """Returns a batch. A language model's shows its text with the scored tokens marked.
+
+        Args:
+          step: The step whose loss the batch gives. A fork's first steps have the batches of its parent.
+          held_out: Takes the batch of that number, counted from 1, of all the held-out rows instead.
+        """
         from workbench.runs import snapshots
 
-        return snapshots.batch(self.files, step)
+        return snapshots.batch(self.files, step, held_out)
 
     def fork(
         self,
@@ -333,6 +347,7 @@ class Run:
         overrides: Mapping[str, Any] | None = None,
         cooldown: int | None = None,
         skip_steps: int = 0,
+        fresh_data: bool = False,
     ) -> "Run":
         """Makes a new run from a checkpoint of this one, with its metrics so far. This also extends a finished run.
 
@@ -342,6 +357,7 @@ class Run:
           overrides: Settings to change, by dotted key. Those that shape the state cannot.
           cooldown: Ends the new run after so many steps, in which the rate falls from that at `step` to the final one.
           skip_steps: Leaves out so many of the next batches, to go round a spike in the loss.
+          fresh_data: Starts a new epoch of the language model's data, which may then have changed in any way.
 
         Returns:
           The new run, paused at `step`. Its `parent` says where it came from.
@@ -351,7 +367,7 @@ class Run:
         """
         from workbench.runs import forks
 
-        return Run(forks.fork(self.files, directory, step, overrides, cooldown, skip_steps))
+        return Run(forks.fork(self.files, directory, step, overrides, cooldown, skip_steps, fresh_data))._announced()
 
     def profile(self, steps: int = 3) -> Path:
         """Takes a JAX trace of a run that is training in other processes.

@@ -1,5 +1,6 @@
 """Uses a run without training it: restores, samples and exports a checkpoint, and shows a batch or a plan."""
 
+import dataclasses
 import math
 import numbers
 import os
@@ -20,7 +21,7 @@ from workbench.runs.directory.recovery import load_state, read_snapshot
 from workbench.runs.directory.run_directory import RunDirectory
 from workbench.runs.local_mesh import local_mesh
 from workbench.runs.placement import Placement, resolve_placement, whole_number
-from workbench.runs.task import load_task
+from workbench.runs.task import RunView, load_task
 from workbench.runs.training.checks import hide_constants, show_constants
 from workbench.runs.training.program import Program
 from workbench.sharding.mesh import make_mesh
@@ -33,11 +34,12 @@ MAX_SAMPLED_TOKENS = 1_000_000
 class StoredSnapshot:
     """The checkpoint of `step`, or the newest good one, as `task.Snapshot` describes it."""
 
-    def __init__(self, files: RunDirectory, step: int | None):
+    def __init__(self, files: RunDirectory, step: int | None, view: RunView | None = None):
         self._files = files
         self._step = step
-        self.task, config = load_task(files.config)
-        self.run = files.view(config)
+        view = view or files.view()
+        self.task, config = load_task(view.config)
+        self.run = dataclasses.replace(view, config=config)
 
     def last_mesh(self) -> Mesh:
         return local_mesh(self.run.config, resolve_placement(self.run.config, self._files.status(), None, None))
@@ -95,11 +97,13 @@ def export(run: RunDirectory, directory: str | os.PathLike[str], step: int | Non
         return build_directory(directory, lambda folder: snapshot.task.export_from(snapshot, folder, adapter))
 
 
-def batch(run: RunDirectory, step: int) -> Any:
-    snapshot = StoredSnapshot(run, None)
-    number = (whole_number("step", step) or 1) + run.record.position.skipped_batches
+def batch(run: RunDirectory, step: int, held_out: bool) -> Any:
+    check_flag("held_out", held_out)
+    step = whole_number("step", step) or 1
+    snapshot = StoredSnapshot(run, None, None if held_out else run.view_of_step(step))
+    skipped = 0 if held_out else snapshot.run.position.skipped_batches
     with jax.set_mesh(None):
-        return snapshot.task.batch_from(snapshot, number)
+        return snapshot.task.batch_from(snapshot, step + skipped, held_out)
 
 
 def plan(run: RunDirectory, sizes: str) -> Any:

@@ -60,11 +60,16 @@ class Snapshot(Protocol):
 
 
 class Fork(NamedTuple):
-    """Where a new run leaves its parent: at the `step` of a `snapshot`, and at this `position`."""
+    """Where a new run leaves its parent: at the `step` of a `snapshot`, and at this `position`.
+
+    Attributes:
+      fresh_data: Whether the user has asked to start the data afresh.
+    """
 
     snapshot: Snapshot
     step: int
     position: Position
+    fresh_data: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,8 +160,10 @@ class Task:
         return False
 
     @classmethod
-    def batch_from(cls, snapshot: Snapshot, step: int) -> Any:
-        """Returns what `run.batch` does. `step` has the skipped batches added."""
+    def batch_from(cls, snapshot: Snapshot, step: int, held_out: bool) -> Any:
+        """Returns what `run.batch` does. A training batch's `step` has the skipped batches added."""
+        if held_out:
+            raise WorkbenchError("This task does not show its held-out rows. Only its `evaluate` reads them.")
         return snapshot.call("batch", step, with_state=False)
 
     @classmethod

@@ -11,7 +11,7 @@ import yaml
 
 from workbench.errors import WorkbenchError
 
-MAX_BYTES = 256 * 1024
+MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 20_000  # with aliases expanded
 

@@ -11,13 +11,22 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from chats import conversations, create, documents_of, turns
+from corpus_files import EOS, left_out
 from helpers import assert_same_losses
+from safetensors.numpy import load_file, save_file
 
 import workbench as wb
 from workbench.lm.data.chat.packing import best_fit
 
 ONE_ROW = {"model.context": 160, "train.batch_size": 1}
 TWO_TURNS = turns("Hi", "<think>hm</think>Yes", "Hi", "No")
+CALL = {"name": "f", "arguments": '{"a": "b"}'}
+SAID = {"human": "?", "function_call": json.dumps(CALL), "observation": "7", "gpt": "7."}
+SHAREGPT = {"conversations": [{"from": role, "value": text} for role, text in SAID.items()], "system": "!"}
+ALPACA = {"instruction": "Add", "input": "2 2", "output": "4", "system": "!"}
+WRITES_CONTENT = """{% for m in messages %}{{ m.role[0] }}:{{ m.content }}
+{%- for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}<stop>
+{%- endfor %}{{ 'a:' if add_generation_prompt }}"""
 
 
 def shown(run):
@@ -65,6 +74,21 @@ def shown(run):
             '[1]⟦2<stop>⟧["f"][3]⟦4<stop>⟧',
         ),
         (chats.LIKE_OLMO, turns(*"1234"), "u:1<go>a:⟦2<go>⟧u:3<go>a:⟦4<stop>⟧"),
+        (chats.SHORT, turns("Say a:", "a:", "a:b", "c"), "u:Say a:<stop>a:⟦a:<stop>⟧u:a:b<stop>a:⟦c<stop>⟧"),
+        (
+            chats.LIKE_QWEN3,
+            [*turns("?"), {"role": "assistant", "content": "Yes", "thinking": "hm"}],
+            "<go>user\n?<stop>\n<go>assistant\n⟦<think>hm</think>Yes<stop>\n⟧",
+        ),
+        (
+            WRITES_CONTENT,
+            [*turns("?"), {"role": "assistant", "content": None, "tool_calls": [{"function": CALL}]}],
+            'u:?<stop>a:⟦f{"a": "b"}<stop>⟧',
+        ),
+        (WRITES_CONTENT, SHAREGPT, 's:!<stop>u:?<stop>a:⟦f{"a": "b"}<stop>⟧t:7<stop>a:⟦7.<stop>⟧'),
+        (chats.SHORT, SHAREGPT, f"s:!<stop>u:?<stop>a:⟦{json.dumps(CALL)}<stop>⟧t:7<stop>a:⟦7.<stop>⟧"),
+        (chats.SHORT, ALPACA | {"history": [["1", "2"]]}, "s:!<stop>u:1<stop>a:⟦2<stop>⟧u:Add\n2 2<stop>a:⟦4<stop>⟧"),
+        (None, ALPACA, "<go>!\nAdd\n2 2\n⟦4<stop>⟧"),
     ],
     ids=[
         "llama3",
@@ -78,6 +102,13 @@ def shown(run):
         "a weight of 0",
         "mistral",
         "olmo",
+        "a header in the text",
+        "reasoning under another name",
+        "OpenAI's tool call",
+        "ShareGPT's tool call",
+        "the same for a template without tools",
+        "Alpaca",
+        "Alpaca without a template",
     ],
 )
 def test_only_answers_are_scored(tmp_path, template, record, expected):
@@ -99,7 +130,7 @@ def test_conversations_that_are_written_as_json_in_cells_give_the_same_rows(tmp_
         config = run.config.override({"data.path": tmp_path / "chats.csv", "data.field": field})
         assert repr(wb.Run.create(tmp_path / field, config).batch(3)) == repr(run.batch(3))
     pandas.DataFrame({"messages": conversations(40)}).to_csv(tmp_path / "chats.csv")
-    with pytest.raises(wb.WorkbenchError, match="row 1, cannot be used.*is not JSON.*json.dumps"):
+    with pytest.raises(wb.WorkbenchError, match="line 2, cannot be used.*is not JSON.*json.dumps"):
         wb.Run.create(tmp_path / "as python writes it", config)
 
 
@@ -121,21 +152,45 @@ def test_a_field_of_answers_follows_its_prompt(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "record, template, message",
+    "record, template, what",
     [
         (
-            [{"role": "system", "content": "!"}, *turns("1", "2")],
-            chats.SHORT.replace("messages", "messages[1:]"),
-            "'system' messages",
+            [{"role": "system", "content": "1"}, *turns("1", "2")],
+            chats.SHORT.replace("messages", "messages if m.role != 'system'"),
+            "the text of system messages",
         ),
-        ([*turns("1"), {"role": "assistant", "content": "", "tool_calls": [{}]}], chats.SHORT, "leaves out tool calls"),
-        (turns("1", "<think>hm</think>2"), "{{ messages[-1].content.split('</think>')[-1] }}.", "the reasoning"),
-        ({"text": "1 2 " * 20, "messages": turns("1", "2")}, chats.SHORT, "'text' is trained on, with no mask"),
+        ([*turns("1"), {"role": "assistant", "content": "2", "tool_calls": [CALL]}], chats.SHORT, "tool calls"),
+        ({"messages": turns("1", "2"), "tools": [{"description": "Adds."}]}, chats.SHORT, "the list of tools"),
+        (
+            turns("1", "<think>hm</think>2"),
+            chats.SHORT.replace("m.content", "m.content.split('</think>')[-1]"),
+            "the last answer's reasoning",
+        ),
+        (turns("1" * 30, "2"), chats.SHORT.replace("m.content", "m.content[:25]"), "the text of user messages"),
     ],
 )
-def test_what_is_not_trained_on_is_named(tmp_path, record, template, message):
-    with pytest.warns(UserWarning, match=message):
-        create(tmp_path, [record] * 2, template)
+def test_what_the_template_leaves_out_is_found_anywhere_and_refused_if_it_is_much(tmp_path, record, template, what):
+    with pytest.raises(wb.WorkbenchError, match=f"over a twentieth.*leaves out {what}.*data.tokenizer"):
+        create(tmp_path, [record] * 2, template, ONE_ROW)
+    run = create(tmp_path, [turns("1", "2")] * 300 + [record], template, ONE_ROW)
+    assert left_out(run) == {f"The chat template leaves out {what}.": 0}
+
+
+def test_earlier_reasoning_and_other_fields_are_only_listed(tmp_path):
+    record = {"messages": turns("1", f"<think>{'hm' * 99}</think>2", "3", "4"), "id": "x" * 99}
+    run = create(tmp_path, [record] * 2, chats.LIKE_QWEN3, ONE_ROW)
+    assert set(left_out(run)) == {
+        "The chat template leaves out the reasoning of earlier turns.",
+        "The field `id` is not read.",
+    }
+    assert run.data().query("use == 'left out'").bytes.sum() == 0
+
+
+def test_too_many_long_conversations_are_refused_with_the_length_that_holds_them(tmp_path):
+    records = [turns("a", "x" * 40), *conversations(9)]
+    with pytest.raises(wb.WorkbenchError, match="1 of 10 examples are longer.*model.context=46 .*data.too_long"):
+        create(tmp_path, records)
+    assert not left_out(create(tmp_path, records, overrides={"model.context": 46}))
 
 
 def test_an_epoch_has_every_training_conversation_once_and_whole(tmp_path):
@@ -158,14 +213,13 @@ def test_packing_wastes_under_a_twentieth(median, room):
     assert filled.mean() > 0.95 * room
 
 
-@pytest.mark.parametrize("too_long, counted", [("cut", "1 are cut and 1 are dropped"), ("drop", "0 are cut and 2 are")])
-def test_what_is_too_long_or_has_no_answer_is_counted(tmp_path, too_long, counted):
-    records = [turns("a", "x" * 99), turns("x" * 99, "a"), turns("alone"), turns("a", None), *conversations(9)]
-    with (
-        pytest.warns(UserWarning, match="2 record.*no answer"),
-        pytest.warns(UserWarning, match=f"of 11 examples, {counted}"),
-    ):
-        run = create(tmp_path, records, overrides={"data.too_long": too_long})
+@pytest.mark.parametrize("too_long, dropped", [("cut", 1), ("drop", 2)])
+def test_what_is_too_long_or_has_no_answer_is_counted(tmp_path, too_long, dropped):
+    unanswered = [turns("alone"), turns("a", None), {"prompt": "a", "completion": None}]
+    records = [turns("a", "x" * 99), turns("x" * 99, "a"), *unanswered, *conversations(9)]
+    run = create(tmp_path, records, overrides={"data.too_long": too_long})
+    assert left_out(run) == {"It has no answer to score.": 3, "It does not fit in a row of model.context.": dropped}
+    assert run.data().records.sum() == len(records)
     texts = {run.batch(1).spell(tokens) for tokens, _ in documents_of(run.batch(1))}
     assert ("u:a<stop>a:" + "x" * 27 in texts) == (too_long == "cut")
 
@@ -180,12 +234,29 @@ def test_what_is_too_long_or_has_no_answer_is_counted(tmp_path, too_long, counte
         (TWO_TURNS, "{{ raise_exception('Roles must alternate') }}", "line 1, cannot be used.*Roles must alternate"),
         (TWO_TURNS, "{{ messages.append(1) }}", "unsafe"),
         (TWO_TURNS, "{% if %}", "not valid Jinja"),
+        (TWO_TURNS, "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "limit of 2,0"),
+        (turns("1", "2"), chats.SHORT.replace("<stop>", " END"), "could not learn to stop"),
         (TWO_TURNS, None, "a tokenizer with a chat template"),
     ],
 )
 def test_bad_conversations_and_templates_are_refused(tmp_path, record, template, message):
     with pytest.raises(wb.WorkbenchError, match=message):
-        create(tmp_path, [TWO_TURNS, TWO_TURNS, record], template)
+        create(tmp_path, [TWO_TURNS, TWO_TURNS, record], template, ONE_ROW)
+
+
+def test_a_marker_that_lora_cannot_learn_is_refused_or_replaced_and_the_export_stops_at_it(tmp_path):
+    base = create(tmp_path, conversations(9), chats.SHORT.replace("<stop>", "<go>")).export(tmp_path / "base", step=0)
+    assert json.loads((base / "generation_config.json").read_text())["eos_token_id"] == [EOS, chats.BOS]
+    weights = load_file(base / "model.safetensors")
+    weights["lm_head.weight"][chats.BOS] = weights["lm_head.weight"][7] + 1e-4
+    save_file(weights, base / "model.safetensors")
+    settings = {"model.pretrained": str(base), "model.lora": {"rank": 2}, "data.path": tmp_path / "chats.jsonl"}
+    with pytest.raises(wb.WorkbenchError, match="<go>, whose row .* never trained.*data.answer_end='<stop>'"):
+        wb.Run.create(tmp_path / "lora", wb.load_config("tiny", settings))
+    run = wb.Run.create(tmp_path / "lora", wb.load_config("tiny", settings | {"data.answer_end": "<stop>"}))
+    assert (
+        "<stop>⟧" in shown(run) and "<go>" not in (run.export(tmp_path / "out", 0) / "chat_template.jinja").read_text()
+    )
 
 
 def test_the_view_shows_text_as_text(tmp_path):

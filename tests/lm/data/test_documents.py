@@ -17,8 +17,8 @@ import workbench as wb
 from workbench.lm import inputs
 from workbench.lm.data import corpus
 from workbench.lm.data.text import cache, streaming, tokenizer_versions
-from workbench.lm.data.text.documents import Source
 from workbench.lm.data.text.encoders import HuggingFace
+from workbench.lm.record import DataFile
 
 TEXTS = texts(20)
 LINES = json_lines(TEXTS)
@@ -98,7 +98,7 @@ def test_among_plain_texts_every_file_is_a_text(tmp_path):
         ("a.parquet", parquet(text=[7]), "a.parquet, row 1, has 7"),
         ("a.parquet", parquet(body=TEXTS), "has no field 'text'"),
         ("a.parquet", FORMS["a.parquet"][:-20], "Cannot read .*a.parquet"),
-        ("a.txt", b"one\r\ntwo\r\ncaf\xe9", "a.txt, line 3, is not UTF-8"),
+        ("a.txt", b"one\r\ncaf\xe9\r\ntwo", "a.txt is not UTF-8 text, at .*caf"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -129,6 +129,12 @@ def test_the_end_token_goes_between_text_files_once(tmp_path, files, template, b
     assert not (run.directory / "tokenizer" / "config.json").exists()
 
 
+def test_a_text_that_has_been_through_a_template_gets_no_second_start_or_end(tmp_path):
+    tokenizer = write_tokenizer(tmp_path / "tokenizer", [BOS, "text"], **NAMES_EOS)
+    path = write(tmp_path / "a.jsonl", json_lines([f"<go>{text}<stop>" for text in TEXTS]))
+    assert tokens_of(create(tmp_path / "run", path, tokenizer=tokenizer))[0] == [*joined(TEXTS, opening=[BOS]), EOS]
+
+
 def test_a_tokenizer_that_is_unusable_or_has_no_end_token_is_reported(tmp_path):
     path = write(tmp_path / "a.jsonl", LINES)
     write(tmp_path / "broken.json", "{")
@@ -141,7 +147,9 @@ def test_a_tokenizer_that_is_unusable_or_has_no_end_token_is_reported(tmp_path):
 
 def assert_pieces_give_the_whole(tmp_path, file, text):
     path = write(tmp_path / "long.txt", text)
-    parts = [tokens for tokens, _ in streaming.tokenize([Source(path, "text")], "text", HuggingFace(file))]
+    parts = [
+        part.tokens for part in streaming.tokenize([DataFile(path=str(path), kind="text")], "text", HuggingFace(file))
+    ]
     tokenizer = tokenizer_versions.load(file.read_text())
     whole = tokenizer.encode(text, add_special_tokens=False)
     assert len(parts) > 3 and np.concatenate(parts).tolist() == HuggingFace(file).opening + whole.ids
@@ -184,14 +192,14 @@ def test_the_cache_goes_by_content_and_mends_itself(tmp_path, monkeypatch):
     tokenizer = write_tokenizer(tmp_path / "tokenizer", **NAMES_EOS)
     run = create(tmp_path / "run", write(tmp_path / "a.jsonl", LINES), tokenizer=tokenizer)
     with monkeypatch.context() as patch:
-        patch.setattr(streaming, "tokenize", lambda *_: pytest.fail("the cache is not used"))
+        patch.setattr(streaming, "tokenize", lambda *_, **__: pytest.fail("the cache is not used"))
         create(tmp_path / "copy", write(tmp_path / "copy.jsonl", LINES), tokenizer=tokenizer)
         patch.delattr(cache, "_hash_files")
         batches = inputs.open_batches(run.files.view())
     [entry] = cache.location().glob("*.bin")
     size = entry.stat().st_size
     entry.unlink()
-    assert batches.training.tokens[:].tolist() == joined(TEXTS)
+    assert batches.sources[""].training.tokens[:99].tolist() == joined(TEXTS)[:99]
     for damaged in (b"", bytes(size)):
         entry.write_bytes(damaged)
         assert tokens_of(run)[0] == joined(TEXTS)
@@ -210,7 +218,7 @@ WORKER = """
 import os, signal, sys, time
 from pathlib import Path
 from workbench.lm.data.text import cache
-from workbench.lm.data.text import documents
+from workbench.lm.record import DataFile
 from workbench.lm.data.text import encoders
 from workbench.lm.data.text import streaming
 
@@ -218,8 +226,8 @@ folder, last = Path(sys.argv[1]), int(sys.argv[2])
 streaming.BATCH_CHARACTERS, cache.SAVE_SECONDS = 1, 0
 tokenize = streaming.tokenize
 
-def counted(*arguments):
-    for count, part in enumerate(tokenize(*arguments), 1):
+def counted(*arguments, **options):
+    for count, part in enumerate(tokenize(*arguments, **options), 1):
         if count == last:
             os.kill(os.getpid(), signal.SIGKILL)
         print("encoded", flush=True)
@@ -227,9 +235,11 @@ def counted(*arguments):
         yield part
 
 streaming.tokenize = counted
-sources = [documents.Source(path, "json") for path in sorted(folder.glob("*.jsonl"))]
+sources = [DataFile(path=str(path), kind="json") for path in sorted(folder.glob("*.jsonl"))]
 tokenizer = encoders.HuggingFace(folder / "tokenizer.json", 257)
-print(cache.Documents(sources, "text").tokens(tokenizer).tokens[:].tolist())
+found = cache.Documents(sources, "text").tokens(tokenizer)
+assert found.index()["file"].tolist() == [0] * 4 + [1] * 16
+print(found.tokens[:].tolist())
 """
 
 

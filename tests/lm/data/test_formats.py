@@ -1,6 +1,7 @@
 """Files that are not what their suffix or the keys suggest are read rightly, or refused by what they are."""
 
 import csv
+import gzip
 import io
 import json
 import pickle
@@ -13,9 +14,10 @@ import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
-from corpus_files import create, json_lines, texts, tokens_of, write
+from corpus_files import create, json_lines, left_out, texts, tokens_of, write
 
 import workbench as wb
+from workbench.lm.data.text import documents as reading
 
 TEXTS = texts(20)
 TOKENS = np.arange(2000) * 37 % 70_000
@@ -75,6 +77,10 @@ def as_bytes(documents):
         ("excel.CSV", table(TEXTS, ";", "utf-8-sig")),
         ("capitals.csv", table(TEXTS).replace(b"body", b" Body")),
         ("a.tsv", table(TEXTS, "\t")),
+        ("title.csv", b"Reviews, 2024\n\n" + table(TEXTS)),
+        ("comment.csv", b"# id,body\n" + table(TEXTS)),
+        ("sep.csv", b"sep=;\r\n" + table(TEXTS, ";")),
+        ("emoji.jsonl", json_lines(TEXTS, "body").replace(b"{", b'{"title": "cut \\ud83d", ')),
         ("a.tar", web_dataset(TEXTS)),
         ("a.tar.gz", web_dataset(TEXTS, "w:gz")),
         ("a.feather", written(lambda file: pyarrow.feather.write_feather(pyarrow.table({"body": TEXTS}), file))),
@@ -102,6 +108,9 @@ def test_records_give_their_texts_whatever_the_name(tmp_path, name, content):
         ("a.npz", written(zipped), "ZIP archive"),
         ("a.csv", table(TEXTS), r"no field 'text'.*\['id', 'body'\]"),
         ("a.csv", "text\none, two\n", "line 2, has more cells"),
+        ("a.tsv", 'id\ttext\n1\t"Yes\n2\tNo\n3\tMaybe"\n', "line 4, ends a quoted cell"),
+        ("a.jsonl", '{"text": "cut \\ud83d"}', "line 1, .*half of a surrogate pair"),
+        ("a.jsonl", '{"messages": ' + "[" * 10**5 + "]" * 10**5 + "}", "limit of 100 levels"),
         ("a.tar", web_dataset(TEXTS), r"no field 'text'.*'body'"),
     ],
     ids=lambda value: value[:16] if isinstance(value, str) else "",
@@ -119,10 +128,10 @@ def test_a_field_is_refused_for_files_that_have_none(tmp_path, name, content):
 
 
 def test_a_data_set_among_its_scripts_is_not_read_as_text_but_source_code_is(tmp_path):
-    records = json.dumps([{"instruction": "Say", "output": text} for text in TEXTS], indent=1)
+    records = json.dumps([{"title": "Say", "body": text} for text in TEXTS], indent=1)
     for name, content in {"data.json": records, "README.md": "# A", "LICENSE": "MIT", "clean.py": "pass"}.items():
         write(tmp_path / "clone" / name, content)
-    with pytest.raises(wb.WorkbenchError, match="data.json, record 1, .*Alpaca's format"):
+    with pytest.raises(wb.WorkbenchError, match="data.json, record 1, has no field"):
         create(tmp_path / "run", tmp_path / "clone")
     write(tmp_path / "clone" / "clean.py", "pass\n" * len(records))
     assert records in bytes(sum(tokens_of(create(tmp_path / "run", tmp_path / "clone")), [])).decode()
@@ -148,8 +157,8 @@ def test_a_data_sets_folder_gives_its_training_split(tmp_path, layout):
         file = write(folder / layout.format(split), (parquet if "parquet" in layout else arrow_stream)(documents))
         for sidecar in ("state.json", "dataset_info.json", "../dataset_dict.json", "../README.md"):
             write(file.parent / sidecar, "{}")
-    with pytest.warns(UserWarning, match="the test files, such as .* are left out"):
-        run = create(tmp_path / "run", folder, field="body", validation_path=folder)
+    run = create(tmp_path / "run", folder, field="body", validation_path=folder)
+    assert left_out(run)["It is the test split. To use it, name it in the config."] == 5
     assert tokens_of(run) == (as_bytes(TEXTS[:10]), as_bytes(TEXTS[10:15]))
 
 
@@ -163,6 +172,14 @@ def test_megatrons_index_gives_the_type_of_its_tokens(tmp_path):
 
 @pytest.mark.parametrize("name, encode", [("a.jsonl", lambda found: json_lines(found, "body")), ("a.parquet", parquet)])
 def test_null_and_empty_texts_are_dropped_and_counted(tmp_path, name, encode):
-    with pytest.warns(UserWarning, match=r"2 record\(s\) are empty or null"):
-        run = create(tmp_path / "run", write(tmp_path / name, encode([None, *TEXTS, ""])), field="body")
+    run = create(tmp_path / "run", write(tmp_path / name, encode([None, *TEXTS, ""])), field="body")
+    assert left_out(run) == {"It is empty or null.": 2}
     assert tokens_of(run)[0] == as_bytes(TEXTS)
+
+
+@pytest.mark.parametrize("name, start", [("a.jsonl.gz", '{"text": "'), ("a.json.gz", "["), ("a.csv.gz", "text\n")])
+def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, name, start):
+    monkeypatch.setattr(reading, "MAX_RECORD_BYTES", 1 << 20)
+    monkeypatch.setattr(reading, "MAX_LIST_BYTES", 1 << 20)
+    with pytest.raises(wb.WorkbenchError, match="1(.0)? MiB, which is the limit"):
+        create(tmp_path / "run", write(tmp_path / name, gzip.compress(start.encode() + b"a" * (2 << 20))))

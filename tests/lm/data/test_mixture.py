@@ -6,7 +6,7 @@ import pytest
 from helpers import assert_same_losses, cli, uninterrupted
 
 import workbench as wb
-from workbench.lm.data.mixture import rows_taken
+from workbench.lm.data.batches import rows_taken
 
 ROWS = {"a": 20, "b": 60, "c": 30}  # that each source has to train on
 FIRST_ID = {"a": 0, "b": 100, "c": 200}
@@ -95,7 +95,8 @@ def test_two_fields_of_one_file_are_two_sources(tmp_path):
     run = wb.Run.create(tmp_path / "run", wb.load_config("tiny", mixture(en=3, fr=1)))
     run.train(until=2, devices=1, progress=False)
     fork = run.fork(tmp_path / "fork", overrides=mixture(en=1, fr=1))
-    assert fork.files.record.inputs.source_offsets == [12, 4]
+    assert [source["offset"] for source in fork.files.record.inputs.sources] == [12, 4]
+    assert fork.data().bytes.sum() == (tmp_path / "both.csv").stat().st_size
 
 
 def test_no_source_trains_on_what_another_holds_out(tmp_path):
@@ -110,6 +111,7 @@ def test_a_fork_skips_batches(trained, tmp_path, is_mixed):
     parent, step = (trained, 10) if is_mixed else (uninterrupted(), 20)
     cli("fork", parent.directory, tmp_path / "fork", "--step", step, "--skip-steps", 3)
     fork = wb.Run.open(tmp_path / "fork")
+    np.testing.assert_array_equal(fork.batch(step).tokens, parent.batch(step).tokens)
     for later in (1, 2):
         np.testing.assert_array_equal(fork.batch(step + later).tokens, parent.batch(step + later + 3).tokens)
 

@@ -9,7 +9,7 @@ from corpus_files import create, llm_c, tokens_of, write, write_tokenizer
 import workbench as wb
 from workbench.lm import inputs
 from workbench.lm.data import corpus
-from workbench.lm.data.batches import Batches, cut_splits
+from workbench.lm.data.batches import shuffled
 
 TOKENS = np.random.default_rng(0).integers(300, size=2000)
 
@@ -23,13 +23,35 @@ def test_every_form_of_shard_gives_the_rows_of_their_concatenation(tmp_path):
     np.save(folder / "train_4.npy", TOKENS[1500:].astype(">i8"))
     for sidecar in ("README.md", "LICENSE", "meta.pkl", "train_3.json", "train_3.idx", "prepare.py", "_SUCCESS"):
         write(folder / sidecar, "{}")
-    expected = Batches(*cut_splits(TOKENS, None, 0.1, 32), 32, 8, 0)
     for name, path in {"folder": folder, "glob": folder / "train_*", "deep": tmp_path / "data*" / "**"}.items():
         run = create(folder / name, path)
         assert (tokens_of(run)[0], run.config.model.vocab_size) == (TOKENS.tolist(), 300)
         batches = inputs.open_batches(run.files.view())
         for step in range(1, 9):
-            np.testing.assert_array_equal(batches.train(step, np.arange(8)), expected.train(step, np.arange(8)))
+            expected = [TOKENS[32 * shuffled(8 * step - 8 + row, 56, 0) :][:33] for row in range(8)]
+            np.testing.assert_array_equal(batches.train(step, np.arange(8)), expected)
+
+
+def test_an_npy_file_without_a_header_needs_its_dtype(tmp_path):
+    path = write(tmp_path / "part-00.npy", TOKENS.astype("<u4").tobytes())
+    with pytest.raises(wb.WorkbenchError, match="no NumPy header.*data.dtype"):
+        create(tmp_path / "run", path)
+    assert tokens_of(create(tmp_path / "run", path, dtype="uint32"))[0] == TOKENS.tolist()
+
+
+def test_many_paths_and_many_sources_share_a_few_descriptors(tmp_path):
+    paths = [tmp_path / f"{'a long name ' * 5}{number}.bin" for number in range(3500)]
+    for number, path in enumerate(paths):
+        path.write_bytes(llm_c(range(number, number + 64)))
+    mixture = [{"path": paths[first : first + 32], "weight": 1} for first in range(0, 40 * 32, 32)]
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 200, limits[1]))
+    try:
+        assert len(tokens_of(create(tmp_path / "paths", paths))[0]) == 3500 * 64
+        mixed = wb.Run.create(tmp_path / "mixed", wb.load_config("tiny", {"data.mixture": mixture}))
+        assert mixed.batch(9).tokens.min() >= 0
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_a_path_that_exists_is_no_glob(tmp_path):
@@ -97,7 +119,8 @@ def test_an_id_that_the_sample_missed_stops_the_batch_that_holds_it(tmp_path, mo
         run = create(tmp_path / "run", write(tmp_path / "a.bin", llm_c(tokens)))
     batches = inputs.open_batches(run.files.view())
     with pytest.raises(wb.WorkbenchError, match="a.bin holds the id 9999 at token 500.*vocab_size is 384"):
-        batches.train(1, np.arange(56))
+        for step in range(1, 8):
+            batches.train(step, np.arange(8))
 
 
 def test_a_thousand_shards_of_100_gb_need_few_descriptors_and_little_memory(tmp_path):
@@ -111,11 +134,11 @@ def test_a_thousand_shards_of_100_gb_need_few_descriptors_and_little_memory(tmp_
     resource.setrlimit(resource.RLIMIT_NOFILE, (process.num_fds() + 200, limits[1]))
     try:
         batches = inputs.open_batches(create(tmp_path / "run", tmp_path, {"model.vocab_size": 1000}).files.view())
-        assert not batches.train(1, np.arange(500)).any()
+        assert not any(batches.train(step, np.arange(8)).any() for step in range(1, 60))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     edge = 777 * 5 * 10**7
-    assert batches.training.read(edge - 1, 6).tolist() == [0, 777, 777, 777, 777, 0]
+    assert batches.sources[""].training.tokens[edge - 1 : edge + 5].tolist() == [0, 777, 777, 777, 777, 0]
     assert process.memory_info().rss - before < 100e6
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import workbench as wb
 from workbench.lm import inputs
-from workbench.lm.data.batches import Batches, cut_splits, shuffled
+from workbench.lm.data.batches import shuffled
 
 TEXT = "Café 🙂 naïve\nline two\n" * 60
 
@@ -25,21 +25,25 @@ def test_the_order_of_examples_is_part_of_the_run_format():
     assert [shuffled(i, 1000, seed=0) for i in range(4)] == [501, 122, 42, 319]
 
 
-def test_rows_depend_only_on_their_number_and_never_touch_the_held_out_split():
-    batches = Batches(*cut_splits(np.arange(1000), None, 0.1, 9), context=9, batch_size=6, seed=0)
-    whole = batches.train(7, np.arange(6))
-    np.testing.assert_array_equal(batches.train(7, np.array([4, -1, 1])), [whole[4], [-1] * 10, whole[1]])
-    assert max(batches.train(step, np.arange(6)).max() for step in range(1, 40)) < 900
-    targets = batches.validation(batches.validation_windows(None), np.arange(20))[:, 1:]
+def test_rows_depend_only_on_their_number_and_never_touch_the_held_out_split(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(1000))
+    run = create(tmp_path / "run", tmp_path / "a.npy")
+    batches = inputs.open_batches(run.files.view())
+    whole = batches.train(7, np.arange(8))
+    np.testing.assert_array_equal(batches.train(7, np.array([4, -1, 1])), [whole[4], [-1] * 33, whole[1]])
+    assert max(batches.train(step, np.arange(8)).max() for step in range(1, 40)) < 900
+    targets = run.batch(1, held_out=True).tokens[:, 1:]
     assert list(targets[targets >= 0]) == list(range(901, 1000))
+    with pytest.raises(wb.WorkbenchError, match="4 held-out rows make 1 batch"):
+        run.batch(2, held_out=True)
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "characters"])
 def test_crlf_and_a_byte_order_mark_give_the_clean_corpus(tmp_path, tokenizer):
     (tmp_path / "clean.txt").write_bytes(TEXT.encode())
     (tmp_path / "folder").mkdir()
-    for name in ("a.txt", "b.txt", ".hidden"):
-        (tmp_path / "folder" / name).write_bytes(TEXT[: len(TEXT) // 2].replace("\n", "\r\n").encode("utf-8-sig"))
+    for name, text in {"a.txt": TEXT[:99], "b.txt": TEXT[99:], ".hidden": "no"}.items():
+        (tmp_path / "folder" / name).write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     clean, saved = (create(tmp_path / f"run-{n}", tmp_path / n, tokenizer=tokenizer) for n in ("clean.txt", "folder"))
     assert clean.files.record.inputs.fingerprint == saved.files.record.inputs.fingerprint
     codec = inputs.open_tokenizer(saved.files.view())

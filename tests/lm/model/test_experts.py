@@ -90,6 +90,7 @@ def test_grouped_products_in_tiles_are_those_of_a_loop_over_the_groups():
     [
         ("stage=2,expert=2,context=2", {"model__layers": 3, "model__capacity": 1.0}),
         ("data=2,expert=3", {"model__layers": 8, "model__remat": True}),  # which fetches weights ahead
+        ("data=3", {"model__balance_rows": 2}),
     ],
 )
 def test_loss_gradients_and_loads_do_not_depend_on_the_mesh_or_the_microbatches(sizes, settings):

@@ -1,5 +1,6 @@
 """The `data` section of a config."""
 
+import collections
 import os
 import re
 from pathlib import PurePath
@@ -11,6 +12,7 @@ from workbench.settings.sections import Key, Section
 
 BUILT_IN_TOKENIZERS = ("bytes", "characters")
 USUAL_FIELD = "text"
+MAX_SOURCES = 1000
 
 
 def _one_or_many(value: Any) -> tuple[str, ...]:
@@ -53,7 +55,7 @@ class DataConfig(Section):
     sha256: str | None = None
     """The checksum that the download must have."""
     dtype: TokenType = None
-    """The type of the tokens in a `.bin` file that has no header and no index. By default it is uint16."""
+    """The type of the tokens in a file that has no header and no index. For a `.bin` file, the default is uint16."""
     field: str = Field(USUAL_FIELD, min_length=1)
     """The field or column of a record that holds its text or its conversation."""
     tokenizer: Annotated[str, Key.INPUT, Key.SHAPES_STATE] = "bytes"
@@ -64,9 +66,11 @@ class DataConfig(Section):
     """Stops attention at the ends of packed documents, and starts positions again in each."""
     end_token: NonNegativeInt | None = None
     """The id that ends a document in token files, for `mask_documents`. By default it is the tokenizer's."""
-    too_long: Literal["cut", "drop"] = "cut"
-    """What happens to a conversation that is longer than a row."""
-    mixture: Annotated[tuple[SourceConfig, ...], Key.INPUT] = ()
+    too_long: Literal[None, "cut", "drop"] = None
+    """What happens to a conversation that is longer than a row. By default it is cut, if at most a twentieth are."""
+    answer_end: str | None = Field(None, min_length=1)
+    """A token, as text, that takes the place of the marker with which the chat template ends a turn."""
+    mixture: Annotated[tuple[SourceConfig, ...], Key.INPUT] = Field((), max_length=MAX_SOURCES)
     """A list of sources in place of `path`. Each has a `path`, a `weight`, and any data keys of its own."""
 
     @field_validator("tokenizer", mode="before")
@@ -100,9 +104,10 @@ class DataConfig(Section):
         if not self.mixture:
             return {"": self}
         stems = [re.sub(r"\W+", "_", PurePath(each.path[0]).name.partition(".")[0]).strip("_") for each in self.mixture]
+        counts = collections.Counter(stems)
         sources = {}
         for number, (source, stem) in enumerate(zip(self.mixture, stems)):
-            name = source.name or (stem if stem and stems.count(stem) == 1 else f"{stem}_{number}".lstrip("_"))
+            name = source.name or (stem if stem and counts[stem] == 1 else f"{stem}_{number}".lstrip("_"))
             own = source.model_dump(exclude={"name", "weight"}, exclude_none=True)
             sources[name] = self.model_copy(update=own | {"mixture": ()})
         return sources

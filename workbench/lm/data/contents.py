@@ -1,20 +1,34 @@
-"""What a file holds, by its first bytes, so that nothing is trained on as raw text or tokens by mistake."""
+"""Tells what a file holds from its name and its first bytes, so that nothing is misread as raw text or as tokens."""
 
 import codecs
 import contextlib
+import csv
 import functools
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 import pydantic_core
+import xxhash
 
 from workbench.errors import WorkbenchError
-from workbench.lm.data.config import USUAL_FIELD, DataConfig
-from workbench.lm.data.text.documents import Kind, Source, opened
+from workbench.lm.data import shards
+from workbench.lm.data.config import DataConfig
+from workbench.lm.data.text import documents
+from workbench.lm.record import DataFile, Kind
 
 _SNIFFED_BYTES = 1 << 16
 _LEAST_TEXT_BYTES = 64
+_LINES_ABOVE_A_HEADER = 20
+_READ_IN_PLACE = ("tokens", "parquet", "arrow")
+_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_SUFFIXES: dict[Kind, tuple[str, ...]] = {
+    "tokens": (".npy", ".bin"),
+    "json": (".jsonl", ".ndjson", ".jsonlines", ".json"),
+    "parquet": (".parquet", ".pq"),
+    "csv": (".csv", ".tsv"),
+    "arrow": (".arrow", ".feather"),
+    "tar": (".tar", ".tgz"),
+}
 _READ: dict[bytes, Kind] = {
     rb"PAR1\x15": "parquet",
     rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0": "arrow",
@@ -24,13 +38,9 @@ _READ: dict[bytes, Kind] = {
 _REFUSED = {
     rb"version https://git-lfs": "a Git LFS pointer, and not the file that it stands for. Run `git lfs pull`",
     rb"/annex/objects/": "a git-annex pointer, and not the file that it stands for. Run `git annex get`",
-    rb"MMIDIDX\0\0": "a Megatron index. Name the .bin file beside it",
     rb"PK\x03\x04": "a ZIP archive, as .npz, .xlsx and PyTorch's files are. Unpack or convert it",
     rb"\x80[\x04\x05]\x95|\x80\x02\x8a\x0a": "a Python pickle. Save its tokens as .npy, or its texts as JSON Lines",
-    rb'.{4}\0{4}\{"': "a safetensors file. Save its tokens as .npy",
-    rb"GGUF.\0\0\0": "a GGUF model, and no data set",
-    rb"\x89HDF\r\n": "an HDF5 file. Save its tokens as .npy",
-    rb"SQLite format 3\0": "an SQLite database. Export its texts as JSON Lines or CSV",
+    rb'.{4}\0{4}\{"|GGUF.\0\0\0|\x89HDF\r\n': "a safetensors, GGUF or HDF5 file. Save its tokens as .npy",
     rb"%PDF-\d": "a PDF. Extract its text",
 }
 _COMPRESSED = re.compile(rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|BZh\d1AY&SY|\xfd7zXZ\0")
@@ -38,52 +48,75 @@ _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html|\?xml)", re.IGNORECASE)
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1f]")
 
 
-def _is_text(start: bytes) -> bool:
-    """The last character may be cut short."""
-    damaged = start.decode(errors="replace")[:-1].count("\ufffd")
-    return len(start) >= _LEAST_TEXT_BYTES and not damaged and not _CONTROL.search(start)
+def has_compressed_name(path: str | Path) -> bool:
+    return str(path).lower().endswith(_COMPRESSED_SUFFIXES)
 
 
-def _has_json_records(start: bytes, field: str) -> bool:
-    """Returns whether, of a list's items or else of the lines, the first has the field or the first two are objects."""
-    text = start.removeprefix(codecs.BOM_UTF8).strip()
-    parse = functools.partial(pydantic_core.from_json, allow_partial="trailing-strings")
-    with contextlib.suppress(ValueError):
-        records = parse(text)[:2] if text.startswith(b"[") else list(map(parse, text.splitlines()[:2]))
-        are_objects = all(isinstance(record, dict) and record for record in records)
-        return bool(records) and are_objects and (len(records) == 2 or field in records[0])
-    return False
+def kind_by_name(path: Path) -> Kind:
+    suffix = (path.with_suffix("") if has_compressed_name(path) else path).suffix.lower()
+    return next((kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes), "text")
 
 
 def _first_bytes(path: Path) -> tuple[bytes, bool]:
-    """Returns them decompressed, and whether they had to be."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(_SNIFFED_BYTES)
-    except OSError as error:
-        raise WorkbenchError(f"Cannot read {path}: {error.strerror}.") from None
+    """Returns the start of a file, decompressed, and whether it had to be."""
+    with path.open("rb") as file:
+        start = file.read(_SNIFFED_BYTES)
     if not _COMPRESSED.match(start):
         return start, False
-    with opened(path) as (_, stream):
+    with documents.opened(path) as (_, stream):
         return stream.read(_SNIFFED_BYTES), True
 
 
-def records_among_texts(sources: list[Source], field: str) -> list[Source]:
-    """Returns the `.json` files of records, if those make up most of a folder of texts. Else it returns all.
-
-    That tells a data set with a few scripts from source code with a few JSON files.
-    """
-    named_json = [path for path, kind in sources if kind == "text" and path.suffix.lower() == ".json"]
-    records = [Source(path, "json") for path in named_json if _has_json_records(_first_bytes(path)[0], field)]
-    if not records:
-        return sources
-    own_bytes, all_bytes = (sum(path.stat().st_size for path, _ in each) for each in (records, sources))
-    return records if 2 * own_bytes > all_bytes else sources
+def _is_text(start: bytes) -> bool:
+    damaged = "\ufffd" in start.decode(errors="replace")[:-1]  # the last character may be cut short
+    return len(start) >= _LEAST_TEXT_BYTES and not damaged and not _CONTROL.search(start)
 
 
-def identify(key: str, source: Source, data: DataConfig) -> Source:
-    """Returns `source` with the kind that it really is, or refuses it by what it is. The config's `key` named it."""
-    path, named = source
+def _first_objects(start: bytes) -> list[dict]:
+    """Returns the first two items of a JSON list, or else the first two lines, if they are JSON objects."""
+    text = start.removeprefix(codecs.BOM_UTF8).strip()
+    text = re.sub(rb"\\u[dD][89a-fA-F]", rb"\\u00", text)  # this parser refuses half of a surrogate pair
+    parse = functools.partial(pydantic_core.from_json, allow_partial="trailing-strings")
+    with contextlib.suppress(ValueError):
+        items = parse(text)[:2] if text.startswith(b"[") else list(map(parse, text.splitlines()[:2]))
+        if all(isinstance(item, dict) and item for item in items):
+            return items
+    return []
+
+
+def has_records(path: Path, field: str) -> bool:
+    """Returns whether a file starts with a JSON record that can be read with `field`."""
+    return any(documents.is_readable(first, field) for first in _first_objects(_first_bytes(path)[0])[:1])
+
+
+def _find_header(path: Path, start: bytes, field: str) -> dict:
+    """Returns a table's separator, and how many lines stand above its header: titles, comments or Excel's `sep=`."""
+    lines = re.split("\r\n|\r|\n", start.decode("utf-8-sig", "replace"))[:_LINES_ABOVE_A_HEADER]
+    separators = "\t,;" if ".tsv" in path.name.lower() else ",\t;"
+    widest: list[str] = []
+    for number, line in enumerate(lines):
+        separator = max(separators, key=line.count)
+        names = documents.column_names(next(csv.reader([line], delimiter=separator)), field)
+        if line.startswith(("# ", "sep=")):
+            continue
+        if documents.is_readable(names, field) and len(names) >= len(widest) + (len(widest) > 1):
+            return {"skip": number, "separator": separator}
+        if f"{separator} " not in line and all(names):  # prose has spaces after commas, and a title empty cells
+            widest = max(widest, names, key=len)
+    raise documents.no_field(str(path), widest or lines[:1], field)
+
+
+def _content(path: Path, start: bytes, kind: Kind) -> str:
+    """Returns `DataFile.content`. A file that may be compressed is known by its start alone."""
+    digest = xxhash.xxh3_64(start)
+    if kind in _READ_IN_PLACE:
+        with path.open("rb") as file:
+            digest.update(str(file.seek(max(0, path.stat().st_size - _SNIFFED_BYTES))).encode() + file.read())
+    return digest.hexdigest()
+
+
+def identify(key: str, path: Path, named: Kind, data: DataConfig) -> DataFile:
+    """Returns how to read a file whose name suggests the kind `named`, or refuses it by what it is."""
     start, is_compressed = _first_bytes(path)
 
     def refusal(what: str) -> WorkbenchError:
@@ -94,20 +127,28 @@ def identify(key: str, source: Source, data: DataConfig) -> Source:
     kind = next((kind for pattern, kind in _READ.items() if re.match(pattern, start, re.DOTALL)), named)
     if kind != "text" and _WEB_PAGE.match(start):
         raise refusal("a web page, as a failed download leaves one. Download it again")
-    if kind in ("text", "tokens") and path.suffix.lower() != ".json" and _has_json_records(start, data.field):
+    objects = _first_objects(start) if kind in ("text", "tokens") and path.suffix.lower() != ".json" else []
+    if len(objects) == 2 or objects and data.field in objects[0]:
         kind = "json"
     if kind == "tokens" and data.dtype != "uint8" and _is_text(start):
         raise refusal("text, and not tokens. Give it the suffix .txt, or set data.dtype=uint8 to take its bytes")
-    if kind in ("tokens", "parquet", "arrow") and is_compressed:
+    if kind in _READ_IN_PLACE and (is_compressed or has_compressed_name(path)):
         raise refusal("read in place, so it cannot be compressed. Decompress it")
-    return Source(path, kind)
+    file = DataFile(path=str(path), kind=kind, size=path.stat().st_size, content=_content(path, start, kind))
+    if kind == "tokens":
+        shard = shards.describe(path, data.dtype)
+        return file.model_copy(update={"skip": shard.offset, "dtype": shard.dtype.str, "tokens": shard.length})
+    return file.model_copy(update=_find_header(path, start, data.field)) if kind == "csv" else file
 
 
-def check_field(key: str, sources: Sequence[Source], field: str) -> None:
-    """Refuses a `field` that none of the `sources` can have, since the user then takes them for something else."""
-    if sources and field != USUAL_FIELD and all(source.kind in ("text", "tokens") for source in sources):
-        holds = "plain text" if sources[0].kind == "text" else "tokens"
-        raise WorkbenchError(
-            f"{key}: data.field is {field!r}, but {sources[0].path} holds {holds}, which has no fields. "
-            "Unset data.field, or name a file of records."
-        )
+def whole_checksum(file: DataFile) -> str:
+    """Returns a hash of all of a file, decompressed."""
+    digest = xxhash.xxh3_128()
+    with contextlib.ExitStack() as stack:
+        if file.kind in _READ_IN_PLACE:
+            stream = stack.enter_context(open(file.path, "rb"))
+        else:
+            _, stream = stack.enter_context(documents.opened(file.path))
+        while block := stream.read(_SNIFFED_BYTES):
+            digest.update(block)
+    return digest.hexdigest()

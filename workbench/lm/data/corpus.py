@@ -4,9 +4,9 @@ import dataclasses
 import hashlib
 import sysconfig
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -23,6 +23,9 @@ READ_WHOLE = 1 << 28  # tokens. A longer corpus is sampled
 _BLOCK = 1 << 17  # stays in the processor's cache
 _SAMPLES = 4096
 _SAMPLE_TOKENS = 4096
+_NAMED_FIELDS = 20
+# A record's first token, the numbers of its file and its remark, and the share of its text that is lost.
+INDEX = np.dtype([("start", "<i8"), ("file", "<i4"), ("remark", "<i4"), ("lost", "<f4")])
 
 
 class Tokens(Protocol):
@@ -32,18 +35,41 @@ class Tokens(Protocol):
     def __getitem__(self, span: slice, /) -> np.ndarray: ...
 
 
+class Remark(NamedTuple):
+    """What the account must say of a record.
+
+    Attributes:
+      dropped, lost: Why the whole record has no tokens, or why some of its text has none.
+      advice: What decides that, if it is the workbench's own guess and no setting.
+      notes: What else is not trained on, and is only listed.
+      is_templated: Whether the record went through the chat template.
+    """
+
+    dropped: str = ""
+    lost: str = ""
+    advice: str = ""
+    notes: tuple[str, ...] = ()
+    is_templated: bool = False
+
+
+def note_unread(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"The field `{name:.60}` is not read." for name in names[:_NAMED_FIELDS])
+
+
 @dataclasses.dataclass(frozen=True)
 class Corpus:
     """Tokens, with a hash of them and the largest id that was seen while hashing.
 
     Attributes:
-      dropped: How many records were empty or null, or had nothing to score.
+      index: Returns a row of `INDEX` for each record. Token files have none.
+      remarks: Those that the index refers to.
     """
 
     tokens: Tokens
     fingerprint: str
     largest: int
-    dropped: int = 0
+    index: Callable[[], np.ndarray] | None = None
+    remarks: Sequence[Remark] = ()
 
 
 def blocks(tokens: Tokens) -> Iterator[np.ndarray]:

@@ -19,7 +19,7 @@ _HEADER_DTYPES = {20240520: "<u2", 20240801: "<u4"}
 _MEGATRON = b"MMIDIDX\0\0"
 _MEGATRON_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 _SNIFFED_BYTES = 1 << 14
-_OPEN_FILES = 32
+_OPEN_FILES = 128
 _MAX_IDS = 2**31  # batches are int32
 
 
@@ -43,7 +43,7 @@ def _looks_wider_than_uint16(start: bytes) -> bool:
     return bool(np.count_nonzero(low) >= 16 and high.max() < 16 and int(low.max()) > 16 * int(high.max()))
 
 
-def _describe_bin(path: Path, dtype: str | None) -> Shard:
+def _describe(path: Path, dtype: str | None) -> Shard:
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(_SNIFFED_BYTES)
@@ -58,6 +58,8 @@ def _describe_bin(path: Path, dtype: str | None) -> Shard:
         return shard
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         return _describe_npy(path)
+    if dtype is None and path.suffix.lower() == ".npy":
+        raise WorkbenchError(f"{path} has no NumPy header. If it holds bare tokens, as OLMo's do, set data.dtype.")
     if magic // 10_000 == 2024 and size >= _HEADER_BYTES and not any(start[128:_HEADER_BYTES]):
         raise WorkbenchError(f"{path} has an llm.c header with the number {magic}, which is not that of a token file.")
     if dtype is None and _looks_wider_than_uint16(start):
@@ -90,10 +92,9 @@ def _indexed_dtype(path: Path, dtype: str | None) -> str | None:
 
 
 def describe(path: Path, dtype: str | None) -> Shard:
-    """Returns where a `.npy` or a `.bin` keeps its tokens. `dtype` is for a `.bin` with no header and no index."""
+    """Returns where a `.npy` or a `.bin` keeps its tokens. `dtype` is for one with no header and no index."""
     try:
-        dtype = _indexed_dtype(path, dtype)
-        return _describe_npy(path) if path.suffix.lower() == ".npy" else _describe_bin(path, dtype)
+        return _describe(path, _indexed_dtype(path, dtype))
     except (ValueError, EOFError, OSError) as error:
         raise WorkbenchError(f"{path} cannot be read as a token file: {error}") from None
 
@@ -113,6 +114,12 @@ class _Descriptor:
         weakref.finalize(self, os.close, self.number)
 
 
+@functools.lru_cache(_OPEN_FILES)
+def _open_shared(reader: object, path: Path) -> _Descriptor:
+    """Opens a file for one `reader`. All readers together keep only a few open."""
+    return _Descriptor(path)
+
+
 class Shards:
     """Slices of token files laid end to end. A slice that holds an id outside `vocabulary` is refused.
 
@@ -123,13 +130,14 @@ class Shards:
       is_unchanged: Reads all the tokens again, if that is quick. With it, a file that was only touched passes.
     """
 
-    def __init__(self, shards: Sequence[Shard], is_marked: bool = False):
+    def __init__(self, shards: Sequence[Shard], is_marked: bool = False, stays_open: bool = False):
+        """A file that `stays_open` can be read on after it has been deleted."""
         self._is_marked = is_marked
         self.vocabulary = _MAX_IDS
         self.is_unchanged: Callable[[], bool] | None = None
         self.edges = [0, *itertools.accumulate(shard.length for shard in shards)]
         self._shards = shards
-        self._open = functools.lru_cache(_OPEN_FILES)(_Descriptor)
+        self._open = functools.cache(_Descriptor) if stays_open else functools.partial(_open_shared, object())
         self._stamps: dict[Path, _Stamp] = {}
 
     def __len__(self) -> int:

@@ -127,6 +127,11 @@ class WeightFiles:
         found = dict(self.tensors)
         if HEAD not in expected and HEAD in found:  # a tied model's table may be stored under either name
             found.setdefault(EMBEDDING, found.pop(HEAD))
+        if fused := [key for key in found if key.endswith("experts.gate_up_proj")]:
+            raise WorkbenchError(
+                f"The pretrained model has its experts fused, as in {fused[0]}. Load it with transformers, and write "
+                "it again with save_pretrained(FOLDER, save_original_format=True)."
+            )
         if extra := [key for key in found if key not in expected]:
             raise WorkbenchError(f"The pretrained model has {extra[0]}, which its config.json has no place for.")
         for key, shape in expected.items():

@@ -139,8 +139,8 @@ class AbstractModel:
 
     @property
     def depends_on_microbatches(self) -> bool:
-        """Whether the result may depend on how many calls a batch takes, through random streams or state."""
-        return not self.has_features or self.has_streams_or_buffers
+        """Whether the result may depend on how many calls a batch takes, through random streams, state or experts."""
+        return not self.has_features or self.has_streams_or_buffers or bool(self.config.balance_rows)
 
     def apply(self, params: Any, buffers: Any, batch: Batch, key: jax.Array | None = None) -> Output:
         """Calls the model. `params` has the frozen weights too. `key` is as for `assemble`."""

@@ -132,7 +132,12 @@ class ModelConfig(Section):
     capacity: PositiveFloat | None = None
     """Limits each expert to this multiple of its even share of a row's tokens. By default no token is dropped."""
     balance: NonNegativeFloat = 0.01
-    """The weight of the loss that evens out the experts' load."""
+    """The weight of the loss that evens out the experts' load. A pretrained model brings its own."""
+    balance_rows: PositiveInt | None = None
+    """Counts that load as `transformers` does, over all layers and tokens of so many rows at once.
+
+    For a pretrained model, the default is a microbatch's rows. Otherwise each layer and row is counted alone.
+    """
     lora: LoraConfig | None = None
     """Freezes the weights, and trains only low-rank updates of them. Giving any of its keys turns it on."""
     dtype: Literal["float32", "bfloat16"] = "float32"

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from workbench.lm.model.attention.blockwise import RESIDUALS
 from workbench.lm.model.batch import Batch
 from workbench.lm.model.config import ModelConfig
+from workbench.lm.model.experts.mixture import counted_tokens
 from workbench.lm.model.layer import AXES, Weights, training_block
 from workbench.lm.model.pipeline import Stream, active_schedule, run_pipeline
 from workbench.lm.model.prefetching import scan_ahead
@@ -36,7 +37,8 @@ class _Rows(NamedTuple):
     def of(cls, config: ModelConfig, batch: Batch) -> "_Rows":
         """A row with nothing to score is padding, unless the whole batch is only to be read."""
         packing = (batch.documents, batch.positions) if batch.is_packed else (None, None)
-        counted = (batch.scored, batch.scored.any(1) | ~batch.scored.any()) if config.experts else (None, None)
+        is_there = batch.scored.any(1) | ~batch.scored.any()
+        counted = (counted_tokens(config, batch.scored), is_there) if config.experts else (None, None)
         return cls(*packing, *counted)
 
 

@@ -20,7 +20,7 @@ from workbench.runs.config import Config
 from workbench.runs.directory import hangs, locks, stored_config
 from workbench.runs.directory.logs import Log, last_error
 from workbench.runs.directory.status import ACTIVE, Status, read_status, write_status
-from workbench.runs.record import FORMAT, Record
+from workbench.runs.record import FORMAT, Ancestor, Record
 from workbench.runs.task import RunView, load_task
 from workbench.settings import yaml_text
 from workbench.settings.sections import Key
@@ -85,6 +85,7 @@ class RunDirectory:
         self.metrics = Log(path / "metrics.jsonl", {"step": int})
         self.events = Log(path / "events.jsonl", {"step": int, "event": str, "time": float | int})
         self._locks: list[locks.Lock] = []
+        self._own_stamp: tuple[int, ...] = ()
         self._take_record()
         with contextlib.suppress(WorkbenchError):
             self._take_config()
@@ -130,6 +131,24 @@ class RunDirectory:
         record = self.record
         return RunView(self.path, config or self.config, record.inputs, record.position, bool(self.store.steps()))
 
+    def as_ancestors(self, step: int) -> list[Ancestor]:
+        """Returns `Record.ancestors` for a fork of this run at `step`."""
+        record = self.record
+        settings = stored_config.as_text(stored_config.as_shared(self.config))
+        inputs = record.inputs.model_copy(update={"account": []})
+        own = Ancestor(step=step, settings=settings, position=record.position, inputs=inputs)
+        return [*record.ancestors, own] if step else []
+
+    def view_of_step(self, step: int) -> RunView:
+        """Returns the run as it was when it trained a step. A fork's first steps were its ancestors'."""
+        ancestor = next((ancestor for ancestor in self.record.ancestors if step <= ancestor.step), None)
+        if ancestor is None:
+            return self.view()
+        record = self.record.model_copy(update={"settings": ancestor.settings})
+        config = stored_config.pinned_config(record, self.path / "run.json")
+        config = config.override(self.config.values_marked(Key.CODE))  # the files may have moved since
+        return RunView(self.path, config, ancestor.inputs, ancestor.position, has_trained=True)
+
     def meanings(self, config: Config) -> list[Config]:
         """Returns what a config that is given to the run again may mean, the likeliest first."""
         return [stored_config.with_defaults_of(self.record, self.pinned, config)]
@@ -156,11 +175,14 @@ class RunDirectory:
     def check_in_place(self) -> None:
         """Raises if the run has been moved, deleted or taken over. Nothing may then be written at its path."""
         try:
-            is_here = read_json(self.path / "run.json").get("id") == self.record.id
+            stat = (self.path / "run.json").stat()
+            stamp = stat.st_ino, stat.st_ctime_ns, stat.st_size  # the record of many files is slow to read
+            is_here = stamp == self._own_stamp or read_json(self.path / "run.json").get("id") == self.record.id
         except (FileNotFoundError, NotADirectoryError):
             is_here = False
         if not is_here:
             raise RunFailed(f"The run in {self.path} has been moved or deleted.")
+        self._own_stamp = stamp
         if any(lock.is_lost for lock in self._locks):
             raise RunFailed(
                 f"Another host took over the run in {self.path} while this process gave no heartbeat. {LOCAL_LOCKS}"

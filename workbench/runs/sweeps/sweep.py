@@ -19,6 +19,7 @@ from workbench.disk import write_atomically
 from workbench.errors import Diverged, WorkbenchError
 from workbench.runs import creation
 from workbench.runs.config import ConfigSource, load_config
+from workbench.runs.creation import create_or_adopt
 from workbench.runs.directory import code
 from workbench.runs.directory.run_directory import local_path
 from workbench.runs.directory.status import Status
@@ -116,7 +117,7 @@ def _open(directory: Path, point: Point) -> Run | None:
         config = config.override({"checkpoint.remote": f"{remote.rstrip('/')}/{directory.name}"})
     existed = _has_begun(directory)
     try:
-        return Run.create(directory, config)
+        return Run(create_or_adopt(directory, config))
     except WorkbenchError:
         if existed or not _has_begun(directory):
             raise

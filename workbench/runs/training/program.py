@@ -23,7 +23,7 @@ from workbench.runs.record import Position
 from workbench.runs.schedule import peaking_at
 from workbench.runs.task import RunView, Task
 from workbench.runs.training.checks import check_metrics, check_same_shapes, hide_constants, show_constants
-from workbench.runs.training.compiling import bytes_per_device, check_fits, compile_once, describe_keys
+from workbench.runs.training.compiling import bytes_per_device, check_fits, compile_once, compiled_bytes, describe_keys
 from workbench.sharding.layout import ArrayLayout, TreeLayout, array_layout
 from workbench.sharding.mesh import with_auto_axes
 from workbench.sharding.rules import leaf_name, use_rules
@@ -315,6 +315,7 @@ class Program:
     def evaluate(self, compiled: Callable[..., Any], state: Any) -> Metrics:
         """Returns the held-out metrics, given what `lower_evaluation` compiled to."""
         if not self._overrides("validate"):
+            check_fits(self.mesh, {"the evaluation of train.task": compiled_bytes(compiled)})
             return compiled(state)
         with self._blamed():
             return self.task.validate(functools.partial(compiled, state), show_constants(state))

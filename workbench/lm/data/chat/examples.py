@@ -1,26 +1,29 @@
-"""From records to marked tokens, of which only an assistant's answers or the completions are scored."""
+"""Turns records into marked tokens, of which only an assistant's answers or the completions are scored."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from workbench.errors import WorkbenchError
-from workbench.lm.data.chat.messages import checked_messages, is_conversation, lacks_an_answer, parsed
-from workbench.lm.data.chat.template import ChatTemplate
-from workbench.lm.data.config import USUAL_FIELD
+from workbench.lm.data.chat.messages import NOT_UNICODE, Completion, Conversation, is_unicode, read_example
+from workbench.lm.data.chat.omissions import find_omissions
+from workbench.lm.data.chat.template import ChatTemplate, default_source
+from workbench.lm.data.corpus import Remark, note_unread
 from workbench.lm.data.text import streaming
-from workbench.lm.data.text.documents import Reader, Record, Source, has_example
+from workbench.lm.data.text.documents import Reader, Record
 from workbench.lm.data.text.encoders import Encoder, HuggingFace
+from workbench.lm.record import DataFile
 from workbench.lm.token_marks import STARTS, UNSCORED
 
-_VERSION = 1  # of how records become tokens, for the cache
 _RECORDS_AT_ONCE = 1024
-_RECORDS_CHECKED = 200
+_NO_TOKENS = np.empty(0, np.int32)
+_NO_ANSWER = Remark(dropped="It has no answer to score.")
+_OTHER_TEMPLATE = "Set data.tokenizer to one whose chat template writes that, or take it out of the records."
+
+Encoded = tuple[np.ndarray, Remark, float]  # a record's tokens, and the share of its text that its remark says is lost
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -29,7 +32,7 @@ def _common_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def _marked(tokens: np.ndarray, spans: Sequence[tuple[int, int]]) -> np.ndarray:
-    """The first token has nothing before it, and is never scored."""
+    """Returns an example in which only `spans` are scored. Its first token has nothing before it, and never is."""
     marks = np.full(len(tokens), UNSCORED, np.int32)
     for start, end in spans:
         marks[start:end] = 0
@@ -37,43 +40,12 @@ def _marked(tokens: np.ndarray, spans: Sequence[tuple[int, int]]) -> np.ndarray:
     return tokens | marks
 
 
-class _Conversation(NamedTuple):
-    """The answers among the first `context` messages are not scored."""
-
-    messages: list[dict[str, Any]]
-    context: int
-    tools: Any
-
-    def scores(self, number: int) -> bool:
-        """A `weight` of 0 is how OpenAI's fine-tuning files mark an answer that is not to be learned."""
-        return number >= self.context and self.messages[number].get("weight") != 0
-
-
-def _example_of(fields: Any, field: str) -> _Conversation | tuple[str, str] | None:
-    """Returns a record's conversation, or its prompt and completion, or None if it has no answer."""
-    if not isinstance(fields, dict) or field not in fields and not (field == USUAL_FIELD and has_example(fields)):
-        raise WorkbenchError(f"Its first record is a conversation or a prompt, but this is {fields!r:.60}.")
-    keys = [field] if field in fields else ["messages", "completion"]
-    if not (key := next((key for key in keys if fields.get(key) not in (None, "", [])), None)):
-        return None
-    prompt, rest = fields.get("prompt"), fields[key]
-    if key == "completion" and "prompt" in fields and not (is_conversation(prompt) and is_conversation(rest)):
-        if not isinstance(prompt, str) or not isinstance(rest, str):
-            raise WorkbenchError("`prompt` and `completion` must both be text, or both be lists of messages.")
-        return prompt, rest
-    context = checked_messages(prompt) if key != "messages" and is_conversation(prompt) else []
-    rest = checked_messages(rest)
-    messages = rest if rest[: len(context)] == context else context + rest
-    if any(map(lacks_an_answer, messages)):
-        return None
-    return _Conversation(messages, len(context), parsed("list of tools", fields.get("tools") or None))
-
-
 class ExampleEncoder:
-    """`folder` has the tokenizer's files, if it has any. `end` ends a completion."""
+    """Encodes examples with a tokenizer, whose files are in `folder` if it has any. `end` ends a completion."""
 
     def __init__(self, tokenizer: Encoder, folder: Path | None, end: int | None, today: str):
         self.tokenizer = tokenizer
+        self.has_template = bool(folder and default_source(folder))
         self._folder = folder
         self._end = end
         self._today = today
@@ -84,75 +56,106 @@ class ExampleEncoder:
 
     @property
     def identity(self) -> str:
-        try:
-            return f"examples {_VERSION} {self.template.identity}"
-        except WorkbenchError:  # prompts and completions need no template
-            return f"examples {_VERSION}"
+        return f"examples {self.template.identity if self.has_template else ''}"
 
     def ids(self, texts: list[str]) -> list[np.ndarray]:
         """Returns each text's tokens, with nothing added."""
-        tokenizer = self.tokenizer
-        encoded = tokenizer.encode_all(texts) if isinstance(tokenizer, HuggingFace) else map(tokenizer.encode, texts)
-        return [tokens.astype(np.int32) for tokens in encoded]
+        if not all(map(is_unicode, texts)):
+            raise WorkbenchError(NOT_UNICODE)
+        return [tokens.astype(np.int32) for tokens in self.tokenizer.encode_all(texts)]
 
-    def _conversation(self, conversation: _Conversation) -> np.ndarray:
-        """A token that reaches into an answer counts as the answer's."""
-        text, answers = self.template.answers(conversation.messages, conversation.tools)
-        edges = [edge for number, span in answers.items() if conversation.scores(number) for edge in span]
-        tokens, *starts = self.ids([text, *(text[:edge] for edge in edges)])
-        positions = [_common_length(start, tokens) for start in starts]
-        return _marked(tokens, list(zip(positions[::2], positions[1::2])))
+    @functools.cached_property
+    def markers(self) -> dict[int, str]:
+        """The tokens that end an answer under the template, with their texts. There are none if the last has none."""
+        tokenizer = self.tokenizer
+        if not isinstance(tokenizer, HuggingFace) or not self.has_template:
+            return {}
+        endings = [ending.strip() for ending in (*self.template.endings, self.template.ending_of_a_call)]
+        tokens = [ids.tolist() for ids in self.ids(endings)]
+        early, last, call = (
+            [token for token in ids if token in tokenizer.added] or ids * (len(ids) == 1) for ids in tokens
+        )
+        found = last[:1] + early[:1] if last else []
+        if found and not set(found) & set(call):
+            found += call[-1:]
+        return {token: tokenizer.spell([token]) for token in found}
+
+    def _token_spans(
+        self, text: str, tokens: np.ndarray, spans: Sequence[tuple[int, int]]
+    ) -> Iterator[tuple[int, int]]:
+        """Yields the spans in tokens. A token that reaches into an answer counts as the answer's.
+
+        Each edge is found by encoding the text before it. No token spans a marker, so that text begins at the last one.
+        """
+        character = token = 0
+        for start, end in spans:
+            marker = max([start, *(text.rfind(each, start, end) for each in self.markers.values())])
+            prefixes = self.ids([text[character:edge] for edge in (start, end, marker)])
+            first, last, marker_token = (token + _common_length(prefix, tokens[token:]) for prefix in prefixes)
+            yield first, last
+            if marker > start and marker_token < last and tokens[marker_token] in self.markers:
+                character, token = marker, marker_token
+
+    def _conversation(self, conversation: Conversation) -> Encoded:
+        messages = list(map(self.template.adapt, conversation.messages))
+        text, answers = self.template.answers(messages, conversation.tools)
+        (tokens,) = self.ids([text])
+        spans = zip(answers, self._token_spans(text, tokens, list(answers.values())))
+        tokens = _marked(tokens, [span for number, span in spans if conversation.scores(number)])
+        omitted = find_omissions(self.template, messages, conversation.tools, text)
+        notes = tuple(f"The chat template leaves out {what}." for what in omitted.expected)
+        lost = f"The chat template leaves out {' and '.join(omitted.lost)}." if omitted.lost else ""
+        return tokens, Remark(lost=lost, advice=_OTHER_TEMPLATE, notes=notes, is_templated=True), omitted.share
 
     def _document(self, text: str) -> np.ndarray:
-        """A text that starts with the tokenizer's start token does not get a second one."""
-        tokens = self.tokenizer.encode(text).astype(np.int32)
-        opening = self.tokenizer.opening if isinstance(self.tokenizer, HuggingFace) else []
-        return tokens[len(opening) :] if tokens[: 2 * len(opening)].tolist() == 2 * opening else tokens
+        """Returns a text's tokens behind the tokenizer's start token, unless the text has that already."""
+        (tokens,) = self.ids([text])
+        opening = self.tokenizer.opening
+        return tokens if tokens[: len(opening)].tolist() == opening else np.r_[opening, tokens].astype(np.int32)
 
-    def _completed(self, prompt: str, completion: str) -> np.ndarray:
-        """They are one document. Bytes and characters have no end token, so there it ends with a line break."""
+    def _completion(self, prompt: str, completion: str) -> Encoded:
+        """Encodes both as one document. Bytes have no end token, so there it ends with a line break."""
         is_simple = not isinstance(self.tokenizer, HuggingFace)
         text = prompt + completion + "\n" * (is_simple and not completion.endswith("\n"))
         tokens, start = self._document(text), self._document(prompt)
         if self._end is not None and tokens[-1:].tolist() != [self._end]:
             tokens = np.append(tokens, np.int32(self._end))
-        return _marked(tokens, [(_common_length(start, tokens), len(tokens))])
+        return _marked(tokens, [(_common_length(start, tokens), len(tokens))]), Remark(), 0.0
 
-    def _scored_tokens(self, record: Record, field: str) -> np.ndarray | None:
-        """Returns None for a record with nothing to score."""
+    def _encode(self, record: Record, field: str) -> Encoded:
         try:
-            if (example := _example_of(record.fields, field)) is None:
-                return None
-            tokens = self._conversation(example) if isinstance(example, _Conversation) else self._completed(*example)
-        except ValueError as error:
+            example, used = read_example(record.fields, field)
+            if example is None:
+                return _NO_TOKENS, _NO_ANSWER, 0.0
+            if isinstance(example, Conversation) and example.is_instruction and not self.has_template:
+                *asked, answer = (message["content"] for message in example.messages)
+                example, used = Completion("".join(f"{text}\n" for text in asked), answer), used - {"tools"}
+            encoded = self._completion(*example) if isinstance(example, Completion) else self._conversation(example)
+        except (ValueError, TypeError) as error:
             raise WorkbenchError(f"{record.where} cannot be used. {error}") from None
-        return None if (tokens & UNSCORED).all() else tokens
+        tokens, remark, lost = encoded
+        if not (tokens & UNSCORED).all():
+            unread = note_unread(tuple(name for name in record.fields if name not in used))
+            return tokens, remark._replace(notes=remark.notes + unread), lost
+        if isinstance(example, Conversation) and (roles := example.unknown_roles):
+            reason = f"It has no answer to score, since the role {roles[0]!r:.40} is not known as the assistant's."
+            return _NO_TOKENS, Remark(dropped=reason, advice="Call that role `assistant`."), 0.0
+        return _NO_TOKENS, _NO_ANSWER, 0.0
 
-    def omissions(self, source: Source, field: str) -> list[str]:
-        """Returns what the chat template leaves out of a file's first conversations."""
-        found: set[str] = set()
-        with contextlib.closing(Reader(source, field).records()) as records:
-            for record in itertools.islice(records, _RECORDS_CHECKED):
-                if isinstance(example := _example_of(record.fields, field), _Conversation):
-                    found.update(self.template.omissions(example.messages, example.tools))
-        return sorted(found)
+    def stream(self, files: Sequence[DataFile], field: str, start: streaming.Position) -> Iterator[streaming.Part]:
+        """Yields the examples after `start` in parts."""
+        for index, reader, done, show_progress in streaming.readers(files, field, "Tokenizing", start):
+            if files[index].kind == "text" and files[index].size:
+                raise WorkbenchError(f"{files[index].path} is plain text among conversations. Leave it out.")
+            records = itertools.islice(_records(files[index], reader), done, None)
+            while encoded := [self._encode(record, field) for record in itertools.islice(records, _RECORDS_AT_ONCE)]:
+                tokens, remarks, lost = zip(*encoded)
+                done += len(encoded)
+                starts = np.cumsum([0, *map(len, tokens[:-1])])
+                end = streaming.Position(index, done)
+                yield streaming.Part(np.concatenate(tokens), starts, [index] * len(tokens), remarks, lost, end)
+                show_progress()
 
-    def stream(
-        self, sources: Sequence[Source], field: str, start: streaming.Position
-    ) -> Iterator[tuple[np.ndarray, streaming.Position]]:
-        """Yields the examples after `start` in parts, each with the position that follows it."""
-        edges = [0, *itertools.accumulate(source.path.stat().st_size for source in sources)]
-        dropped = start.dropped
-        with streaming.progress_bar("Tokenizing", edges[-1], edges[start.files]) as bar:
-            for index in range(start.files, len(sources)):
-                if sources[index].kind == "text":
-                    raise WorkbenchError(f"{sources[index].path} is plain text among conversations. Leave it out.")
-                reader = Reader(sources[index], field)
-                done = start.pieces if index == start.files else 0
-                records = itertools.islice(reader.records(), done, None)
-                while encoded := [self._scored_tokens(r, field) for r in itertools.islice(records, _RECORDS_AT_ONCE)]:
-                    kept = [tokens for tokens in encoded if tokens is not None]
-                    done += len(encoded)
-                    dropped += len(encoded) - len(kept)
-                    yield np.concatenate([np.empty(0, np.int32), *kept]), streaming.Position(index, done, dropped)
-                    bar.update(max(0, edges[index] + reader.bytes_read - bar.n))
+
+def _records(file: DataFile, reader: Reader) -> Iterator[Record]:
+    return reader.records() if file.has_fields else iter(())

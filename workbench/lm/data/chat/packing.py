@@ -1,13 +1,15 @@
-"""Packing whole examples into rows. It depends on nothing but their lengths, so every process finds the same rows."""
+"""Packs whole examples into rows. It depends on nothing but their lengths, so every process finds the same rows."""
 
 import bisect
 import collections
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from workbench.errors import WorkbenchError
 from workbench.lm.data.corpus import Tokens, blocks
+from workbench.lm.record import Span
 from workbench.lm.token_marks import STARTS, UNSCORED
 
 
@@ -29,8 +31,18 @@ class Examples(NamedTuple):
         first, scored = np.concatenate(starts), np.concatenate(answers)
         return cls(first, np.diff(first, append=done), scored[np.searchsorted(scored, first)] - first)
 
-    def part(self, chosen: slice | np.ndarray) -> "Examples":
+    def part(self, chosen: np.ndarray) -> "Examples":
         return Examples(*(column[chosen] for column in self))
+
+    def reaching_into(self, spans: Sequence[Span]) -> np.ndarray:
+        """Returns whether each example has a token in one of the sorted spans."""
+        starts, stops = np.array(spans, int).reshape(-1, 2).T
+        return np.searchsorted(starts, self.starts + self.lengths) > np.searchsorted(stops, self.starts, "right")
+
+    def kept_lengths(self, room: int, too_long: str | None) -> np.ndarray:
+        """Returns how many of each example's tokens go into a row. One that is cut must keep a scored token."""
+        is_kept = (self.lengths <= room) | (self.prompts < room) & (too_long != "drop")
+        return np.minimum(self.lengths, room) * is_kept
 
 
 def best_fit(lengths: np.ndarray, room: int) -> np.ndarray:
@@ -58,22 +70,10 @@ def best_fit(lengths: np.ndarray, room: int) -> np.ndarray:
 
 
 class Packs:
-    """Rows of at most `room` tokens. An example that is longer is cut or dropped, as `too_long` says.
+    """Rows of at most `room` tokens. An example that is longer is cut or dropped, as `too_long` says."""
 
-    Attributes:
-      counts: How many examples are `kept`, and how many were `cut` or `dropped` for their length.
-      filled: The share of the rows' room that holds tokens.
-    """
-
-    def __init__(self, tokens: Tokens, examples: Examples, room: int, too_long: str):
-        is_long = examples.lengths > room
-        is_kept = ~is_long | (examples.prompts < room) & (too_long == "cut")
-        kept = examples.part(is_kept)
-        self.counts = {
-            "kept": len(kept.starts),
-            "cut": int((is_long & is_kept).sum()),
-            "dropped": int((~is_kept).sum()),
-        }
+    def __init__(self, tokens: Tokens, examples: Examples, room: int, too_long: str | None):
+        kept = examples.part(examples.kept_lengths(room, too_long) > 0)
         if not len(kept.starts):
             raise WorkbenchError(
                 f"None of {len(examples.starts):,} examples has a scored token within a row of {room - 1:,}. "
@@ -85,7 +85,6 @@ class Packs:
         self._tokens = tokens
         self._spans = np.stack([kept.starts, kept.starts + lengths], axis=1)[by_row]
         self._edges = np.concatenate([[0], np.cumsum(np.bincount(rows))])
-        self.filled = float(lengths.sum() / (len(self) * room))
 
     def __len__(self) -> int:
         return len(self._edges) - 1
@@ -93,21 +92,3 @@ class Packs:
     def __getitem__(self, row: int) -> np.ndarray:
         spans = self._spans[self._edges[row] : self._edges[row + 1]]
         return np.concatenate([self._tokens[start:end] for start, end in spans.tolist()])
-
-
-def pack_splits(
-    tokens: Tokens, held_out: Tokens | None, fraction: float, room: int, too_long: str
-) -> tuple[Packs, Packs]:
-    """Without `held_out`, the last `fraction` of the examples is held out, and at least one."""
-    examples = Examples.of(tokens)
-    if held_out is not None:
-        return Packs(tokens, examples, room, too_long), Packs(held_out, Examples.of(held_out), room, too_long)
-    count = len(examples.starts)
-    if count < 2:
-        raise WorkbenchError(
-            f"The data has {count} example(s) with an answer to score, and needs at least two, to hold one out. "
-            "An answer is a `completion`, or a message whose role is `assistant`."
-        )
-    split = max(1, min(count - 1, round(count * (1 - fraction))))
-    train, validation = (Packs(tokens, examples.part(at), room, too_long) for at in (slice(split), slice(split, None)))
-    return train, validation

@@ -1,7 +1,8 @@
 """Tokenized documents, kept on disk under a hash of their content and their tokenizer.
 
-An entry is `KEY.bin`, the tokens, and `KEY.json`, which vouches for them. Whoever holds `KEY.lock` may write them.
-That lock may be local to a host, so each host has a draft of its own, with a note of how far it goes.
+An entry is `KEY.bin` with the tokens, `KEY.idx` with their records, and `KEY.json`, which vouches for both. Whoever
+holds `KEY.lock` may write them. That lock may be local to a host, so each host has drafts of its own, with a note of
+how far they go.
 Any file here may be deleted: it is made again from the documents.
 """
 
@@ -24,23 +25,24 @@ import xxhash
 from workbench.arguments import expand_home
 from workbench.disk import write_atomically
 from workbench.errors import WorkbenchError
-from workbench.lm.data import corpus, files
+from workbench.lm.data import corpus
 from workbench.lm.data.chat.examples import ExampleEncoder
-from workbench.lm.data.corpus import Corpus
+from workbench.lm.data.contents import has_compressed_name
+from workbench.lm.data.corpus import INDEX, Corpus, Remark
 from workbench.lm.data.shards import Shard, Shards
 from workbench.lm.data.text import streaming
-from workbench.lm.data.text.documents import Source
 from workbench.lm.data.text.encoders import Encoder, HuggingFace, alphabet_of, id_dtype
 from workbench.lm.downloads import cache_folder
+from workbench.lm.record import DataFile
 
-_VERSION = 1  # of how documents become tokens
+_VERSION = 2  # of how records become tokens
 SMALL_BYTES = 8 << 20
 SAVE_SECONDS = 5.0
 _SETTLED_SECONDS = 2.0  # a file that is newer could change again, and keep its times
 _BLOCK_BYTES = 1 << 20
 _MARKED = np.dtype("<i4")  # plain ids have no sign
 
-Stream = Callable[[streaming.Position], Iterator[tuple[np.ndarray, streaming.Position]]]
+Stream = Callable[[streaming.Position], Iterator[streaming.Part]]
 
 
 def location() -> Path:
@@ -82,64 +84,107 @@ def _locked(key: str) -> Iterator[None]:
         ) from None
 
 
-def _stamps(sources: Sequence[Source]) -> list[tuple[str, str, int, int, int]]:
+def _stamps(files: Sequence[DataFile]) -> list[tuple[str, int, int, int]]:
     """Returns what changes whenever a file does. No program can set the last of these, the inode's time."""
     try:
-        stats = [source.path.stat() for source in sources]
+        stats = [os.stat(file.path) for file in files]
     except OSError as error:
         raise WorkbenchError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    return [(str(path), kind, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for (path, kind), s in zip(sources, stats)]
+    return [(file.path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in zip(files, stats)]
 
 
-def _hash_files(sources: Sequence[Source]) -> str:
+def _hash_files(files: Sequence[DataFile]) -> str:
     digest = xxhash.xxh3_128()
-    with streaming.progress_bar("Hashing", sum(source.path.stat().st_size for source in sources)) as bar:
-        for path, kind in sources:
+    with streaming.progress_bar("Hashing", sum(file.size for file in files)) as bar:
+        for file in files:
             try:
-                with path.open("rb") as file:
-                    while block := file.read(_BLOCK_BYTES):
+                with open(file.path, "rb") as stream:
+                    while block := stream.read(_BLOCK_BYTES):
                         digest.update(block)
                         bar.update(len(block))
-                    digest.update(f"{kind} {file.tell()}".encode())
+                    digest.update(str(stream.tell()).encode())
             except OSError as error:
-                raise WorkbenchError(f"Cannot read {path}: {error.strerror}.") from None
+                raise WorkbenchError(f"Cannot read {file.path}: {error.strerror}.") from None
     return digest.hexdigest()
+
+
+def _index_of(part: streaming.Part, tokens_before: int, remarks: dict[Remark, int]) -> np.ndarray:
+    """Returns a part's rows of the index, and adds its new remarks to the numbered `remarks`."""
+    index = np.empty(len(part.starts), INDEX)
+    index["start"] = tokens_before + part.starts
+    index["file"] = part.files
+    index["remark"] = [remarks.setdefault(remark, len(remarks)) for remark in part.remarks]
+    index["lost"] = part.lost
+    return index
+
+
+def _noted_remarks(noted: dict[str, Any]) -> list[Remark]:
+    remarks = (Remark(*values) for values in noted.get("remarks", []))
+    return [remark._replace(notes=tuple(remark.notes)) for remark in remarks]
+
+
+class _Draft:
+    """A file that is being appended to, with a hash of what it holds."""
+
+    def __init__(self, file: IO[bytes]):
+        self.file = file
+        self.digest = xxhash.xxh3_128()
+
+    def take_up(self, size: int) -> None:
+        """Cuts the file back to `size` at most."""
+        self.digest.reset()
+        self.file.truncate(min(size, self.file.seek(0, os.SEEK_END)))
+        self.file.seek(0)
+        while block := self.file.read(_BLOCK_BYTES):
+            self.digest.update(block)
+
+    def append(self, array: np.ndarray) -> None:
+        self.file.write(content := array.view(np.uint8).data)
+        self.digest.update(content)
+
+    def state(self) -> list[Any]:
+        self.file.flush()
+        return [self.file.tell(), self.digest.hexdigest()]
 
 
 class Documents:
     """Files of documents, whose tokens and alphabet are worked out once."""
 
-    def __init__(self, sources: Sequence[Source], field: str):
-        self._sources = sources
+    def __init__(self, files: Sequence[DataFile], field: str):
+        self._files = files
         self._field = field
-        self._stamps = _stamps(sources)
-        is_packed = any(kind in ("parquet", "arrow", "tar") or files.is_compressed(path) for path, kind in sources)
-        self._is_small = not is_packed and sum(stamp[2] for stamp in self._stamps) <= SMALL_BYTES
+        self._stamps = _stamps(files)
+        is_packed = any(file.kind in ("parquet", "arrow", "tar") or has_compressed_name(file.path) for file in files)
+        self._is_small = not is_packed and sum(stamp[1] for stamp in self._stamps) <= SMALL_BYTES
 
     def _check_unchanged(self) -> None:
-        if changed := [old[0] for old, new in zip(self._stamps, _stamps(self._sources)) if old != new]:
+        if changed := [old[0] for old, new in zip(self._stamps, _stamps(self._files)) if old != new]:
             raise WorkbenchError(f"{changed[0]} changed while it was being read. Try again once it is complete.")
 
-    def _content(self) -> str:
+    def _checksum(self) -> str:
         """Returns a hash of the files. They are not read again while their names, sizes and times stay the same."""
         key = _key("content", self._stamps)
         if content := _recall(key).get("content"):
             return content
         if any(time.time() - stamp[-1] / 1e9 < _SETTLED_SECONDS for stamp in self._stamps):
-            return _hash_files(self._sources)
+            return _hash_files(self._files)
         with _locked(key):
-            content = _recall(key).get("content") or _hash_files(self._sources)
+            content = _recall(key).get("content") or _hash_files(self._files)
             _note(key, content=content)
         return content
 
+    def _key(self, *how: str) -> str:
+        formats = [(file.kind, file.skip, file.separator) for file in self._files]
+        return _key(self._checksum(), formats, self._field, *how)
+
     def _read_alphabet(self) -> str:
-        batches = streaming.read_batches(self._sources, self._field, True, "Finding characters")
-        return alphabet_of("".join(batch.texts) for batch in batches)
+        batches = streaming.read_batches(self._files, self._field, "Finding characters")
+        return alphabet_of("".join(piece.text for piece in batch.pieces) for batch in batches)
 
     def alphabet(self) -> str:
         if self._is_small:
             return self._read_alphabet()
-        key = _key("alphabet", self._content(), self._field)
+        key = self._key("alphabet")
         with _locked(key):
             if (alphabet := _recall(key).get("alphabet")) is None:
                 alphabet = self._read_alphabet()
@@ -149,22 +194,18 @@ class Documents:
 
     def tokens(self, tokenizer: Encoder, marks: bool = False) -> Corpus:
         """Returns the documents as one stream. With `marks`, each one's first token is marked."""
-        stream = functools.partial(streaming.tokenize, self._sources, self._field, tokenizer)
-        dtype = _MARKED if marks else id_dtype(tokenizer.size)
-        stream = functools.partial(stream, marks=True) if marks else stream
-        return self._kept(tokenizer, ["marked"] * marks, stream, dtype)
+        stream = functools.partial(streaming.tokenize, self._files, self._field, tokenizer, marks=marks)
+        return self._kept(tokenizer, "marked" * marks, stream, _MARKED if marks else id_dtype(tokenizer.size))
 
     def examples(self, encoder: ExampleEncoder) -> Corpus:
         """Returns conversations, or prompts with completions, as one stream of marked tokens."""
-        stream = functools.partial(encoder.stream, self._sources, self._field)
-        return self._kept(encoder.tokenizer, [encoder.identity], stream, _MARKED)
+        stream = functools.partial(encoder.stream, self._files, self._field)
+        return self._kept(encoder.tokenizer, encoder.identity, stream, _MARKED)
 
-    def _kept(self, tokenizer: Encoder, how: list[str], stream: Stream, dtype: np.dtype) -> Corpus:
+    def _kept(self, tokenizer: Encoder, how: str, stream: Stream, dtype: np.dtype) -> Corpus:
         if self._is_small and not isinstance(tokenizer, HuggingFace):  # quicker than the cache
-            parts = [(np.empty(0, dtype), streaming.START), *stream(streaming.START)]
-            found = corpus.survey(np.concatenate([tokens for tokens, _ in parts]), is_marked=dtype == _MARKED)
-            return dataclasses.replace(found, dropped=parts[-1][1].dropped)
-        key = _key("tokens", self._content(), self._field, tokenizer.identity, *how)
+            return _in_memory(stream, dtype)
+        key = self._key("tokens", tokenizer.identity, how)
         if kept := _open_entry(key, dtype):
             return kept
         with _locked(key):
@@ -172,65 +213,77 @@ class Documents:
 
     def _write_entry(self, key: str, stream: Stream, dtype: np.dtype) -> Corpus:
         own_key = _key(key, socket.gethostname())
-        draft = location() / f"{own_key}.partial"
-        with draft.open("a+b") as file:
-            position, digest = _take_up(file, _recall(own_key))
+        paths = [location() / f"{own_key}.{suffix}" for suffix in ("partial", "partial-idx")]
+        with paths[0].open("a+b") as token_file, paths[1].open("a+b") as index_file:
+            tokens, index = drafts = _Draft(token_file), _Draft(index_file)
+            noted = _take_up(drafts, _recall(own_key))
+            remarks = {remark: number for number, remark in enumerate(_noted_remarks(noted))}
             saved_at = time.monotonic()
-            for tokens, end in stream(position):
-                position = end
-                content = tokens.astype(dtype, copy=False).data
-                file.write(content)
-                digest.update(content)
+            for part in stream(streaming.Position(*noted.get("position", ()))):
+                index.append(_index_of(part, token_file.tell() // dtype.itemsize, remarks))
+                tokens.append(part.tokens.astype(dtype, copy=False))
                 if time.monotonic() - saved_at >= SAVE_SECONDS:
                     self._check_unchanged()
-                    file.flush()
-                    _note(own_key, position=position, size=file.tell(), checksum=digest.hexdigest())
+                    _note(own_key, position=part.end, drafts=[each.state() for each in drafts], remarks=list(remarks))
                     saved_at = time.monotonic()
             self._check_unchanged()
-            file.flush()
-            length = file.tell() // dtype.itemsize
-            if length > corpus.READ_WHOLE:  # a shorter entry is checked whole whenever it is opened
-                os.fsync(file.fileno())
-            if not os.path.samestat(os.fstat(file.fileno()), draft.stat()):
+            (size, checksum), (index_size, _) = tokens.state(), index.state()
+            if size // dtype.itemsize > corpus.READ_WHOLE:  # a shorter entry is checked whole whenever it is opened
+                os.fsync(token_file.fileno())
+            os.fsync(index_file.fileno())
+            if not os.path.samestat(os.fstat(token_file.fileno()), paths[0].stat()):
                 raise FileNotFoundError("the folder was emptied meanwhile")
-        path = draft.replace(location() / f"{key}.bin")
+        for path, suffix in zip(paths, ("bin", "idx")):
+            path.replace(location() / f"{key}.{suffix}")
         (location() / f"{own_key}.json").unlink(missing_ok=True)
-        written = dataclasses.replace(_survey(path, dtype, length), dropped=position.dropped)
-        _note(key, length=length, surveyed=written.fingerprint, checksum=digest.hexdigest(), dropped=written.dropped)
-        return _with_checksum(written, digest.hexdigest())
+        noted = {"length": size // dtype.itemsize, "checksum": checksum, "index": index_size, "remarks": list(remarks)}
+        surveyed = _survey(key, dtype, noted["length"])
+        _note(key, surveyed=surveyed.fingerprint, **noted)
+        return _with_notes(key, surveyed, noted)
 
 
-def _take_up(file: IO[bytes], noted: dict[str, Any]) -> tuple[streaming.Position, xxhash.xxh3_128]:
-    """Cuts a draft back to what was last noted of it, if it still holds that, and otherwise to nothing."""
-    digest = xxhash.xxh3_128()
-    file.truncate(min(noted.get("size", 0), file.seek(0, os.SEEK_END)))
-    file.seek(0)
-    while block := file.read(_BLOCK_BYTES):
-        digest.update(block)
-    if "position" in noted and digest.hexdigest() == noted.get("checksum"):
-        return streaming.Position(*noted["position"]), digest
-    file.seek(0)
-    file.truncate()
-    return streaming.START, xxhash.xxh3_128()
+def _in_memory(stream: Stream, dtype: np.dtype) -> Corpus:
+    parts = list(stream(streaming.START))
+    remarks: dict[Remark, int] = {}
+    offsets = np.cumsum([0, *(len(part.tokens) for part in parts)])
+    index = np.concatenate([np.empty(0, INDEX), *(_index_of(*each, remarks) for each in zip(parts, offsets))])
+    tokens = np.concatenate([np.empty(0, dtype), *(part.tokens for part in parts)])
+    found = corpus.survey(tokens, is_marked=dtype == _MARKED)
+    return dataclasses.replace(found, index=lambda: index, remarks=list(remarks))
 
 
-def _survey(path: Path, dtype: np.dtype, length: int) -> Corpus:
+def _take_up(drafts: Sequence[_Draft], noted: dict[str, Any]) -> dict[str, Any]:
+    """Cuts drafts back to what was `noted` of them, and returns that. If they no longer hold it, they are emptied."""
+    for draft, (size, _) in zip(drafts, noted.get("drafts", ())):
+        draft.take_up(size)
+    if noted.get("drafts") == [draft.state() for draft in drafts]:
+        return noted
+    for draft in drafts:
+        draft.take_up(0)
+    return {}
+
+
+def _survey(key: str, dtype: np.dtype, length: int) -> Corpus:
     is_marked = dtype == _MARKED
-    return corpus.survey(Shards([Shard(path, dtype, 0, length)], is_marked), is_marked=is_marked)
+    tokens = Shards([Shard(location() / f"{key}.bin", dtype, 0, length)], is_marked, stays_open=True)
+    return corpus.survey(tokens, is_marked=is_marked)
 
 
-def _with_checksum(surveyed: Corpus, checksum: str) -> Corpus:
-    """A survey only samples a long corpus. The checksum, taken as it was written, notices any edit to a document."""
-    return (
-        surveyed if len(surveyed.tokens) <= corpus.READ_WHOLE else dataclasses.replace(surveyed, fingerprint=checksum)
+def _with_notes(key: str, surveyed: Corpus, noted: dict[str, Any]) -> Corpus:
+    """Adds the index. A survey only samples a long corpus, so there the checksum of all of it is the fingerprint."""
+    return dataclasses.replace(
+        surveyed,
+        fingerprint=surveyed.fingerprint if len(surveyed.tokens) <= corpus.READ_WHOLE else noted["checksum"],
+        index=lambda: np.memmap(location() / f"{key}.idx", INDEX, "r") if noted["index"] else np.empty(0, INDEX),
+        remarks=_noted_remarks(noted),
     )
 
 
 def _open_entry(key: str, dtype: np.dtype) -> Corpus | None:
     """Returns an entry's tokens, unless it is missing, unfinished or damaged."""
     noted = _recall(key)
-    with contextlib.suppress(KeyError, WorkbenchError):
-        found = _survey(location() / f"{key}.bin", dtype, noted["length"])
-        if found.fingerprint == noted["surveyed"]:
-            return _with_checksum(dataclasses.replace(found, dropped=noted.get("dropped", 0)), noted["checksum"])
+    with contextlib.suppress(KeyError, OSError, WorkbenchError):
+        found = _survey(key, dtype, noted["length"])
+        if found.fingerprint == noted["surveyed"] and (location() / f"{key}.idx").stat().st_size == noted["index"]:
+            return _with_notes(key, found, noted)
     return None

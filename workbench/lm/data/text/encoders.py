@@ -4,22 +4,27 @@ import contextlib
 import hashlib
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from workbench.errors import WorkbenchError
 from workbench.lm.data.text import tokenizer_versions
-from workbench.lm.token_marks import STARTS
 
 
-class Tokenizer(Protocol):
-    size: int
+class Piece(NamedTuple):
+    """A document, or a part of a long one.
 
-    def encode(self, text: str) -> np.ndarray: ...
-    def decode(self, tokens: Sequence[int]) -> str: ...
+    Attributes:
+      before: The characters that precede it, unless it starts a document.
+      is_separated: Whether it needs no end token ahead of it, since it is the first or follows one.
+    """
+
+    text: str
+    before: str | None = None
+    is_separated: bool = False
 
 
 def id_dtype(size: int) -> np.dtype:
@@ -47,6 +52,7 @@ class Bytes:
 
     size = 256
     identity = "bytes"
+    opening: list[int] = []
 
     def encode(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8)
@@ -54,8 +60,22 @@ class Bytes:
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(tokens).decode(errors="replace")
 
+    def spell(self, tokens: Sequence[int]) -> str:
+        return self.decode(tokens)
 
-class Characters:
+    def encode_all(self, texts: list[str]) -> Iterator[np.ndarray]:
+        return map(self.encode, texts)
+
+    def _length(self, text: str) -> int:
+        return len(text) if text.isascii() else len(text.encode())
+
+    def encode_pieces(self, pieces: Sequence[Piece]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the pieces' tokens with nothing between them, and where each document starts."""
+        starts = np.cumsum([0, *(self._length(piece.text) for piece in pieces[:-1])])
+        return self.encode("".join(piece.text for piece in pieces)), starts[[piece.before is None for piece in pieces]]
+
+
+class Characters(Bytes):
     """One token per character of a sorted alphabet."""
 
     def __init__(self, alphabet: str):
@@ -75,6 +95,9 @@ class Characters:
     def decode(self, tokens: Sequence[int]) -> str:
         return "".join(self.alphabet[token] for token in tokens)
 
+    def _length(self, text: str) -> int:
+        return len(text)
+
 
 class HuggingFace:
     """Encodes documents. Each starts as the tokenizer's template starts a text, and `end` goes between them."""
@@ -89,6 +112,7 @@ class HuggingFace:
             raise WorkbenchError(f"The tokenizer in {path.name} cannot be used: {error}") from None
         self.vocabulary: dict[str, int] = self._tokenizer.get_vocab()
         self.size = max(self.vocabulary.values(), default=-1) + 1  # ids may have gaps
+        self.added = tokenizer_versions.added_ids(self._tokenizer)
         template = self._ids("", special=True)
         filled = self._ids(next(self._ordinary_texts(), ""), special=True)
         self.opening = [
@@ -100,10 +124,9 @@ class HuggingFace:
 
     def _ordinary_texts(self) -> Iterator[str]:
         """Yields texts that have tokens of their own, whatever script the tokenizer is for."""
-        added = tokenizer_versions.added_ids(self._tokenizer)
         for token in range(self.size):
             with contextlib.suppress(WorkbenchError, ValueError):
-                if token not in added and self._ids(text := self.decode([token])):
+                if token not in self.added and self._ids(text := self.decode([token])):
                     yield text
 
     def _ids(self, text: str, special: bool = False) -> list[int]:
@@ -127,31 +150,34 @@ class HuggingFace:
         return self._tokenizer.decode(list(tokens))
 
     def spell(self, tokens: Sequence[int]) -> str:
-        """`decode`, with the special tokens."""
+        """Returns the text with its special tokens, which `decode` leaves out."""
         return self._tokenizer.decode(list(tokens), skip_special_tokens=False)
 
-    def encode_pieces(self, texts: Sequence[str], before: Mapping[int, str], marks: bool = False) -> np.ndarray:
-        """Returns the tokens of `texts`, with the separator ahead of each that starts a document.
+    def encode_pieces(self, pieces: Sequence[Piece]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the pieces' tokens with the separator between documents, and where each document starts.
 
-        The others go on from the text before, whose last characters `before` has by index. They are encoded behind
-        those characters, since a tokenizer may treat the start of a text apart. `marks` marks each first token.
+        A piece that goes on from another is encoded behind that one's last characters, since a tokenizer may treat the
+        start of a text apart. A document that has its own start token gets no second one.
         """
-        encodings = self.encode_all([before.get(index, "") + text for index, text in enumerate(texts)])
-        start = np.array(self.separator + self.opening, np.int32 if marks else id_dtype(self.size))
-        if marks:
-            start[len(self.separator) :][:1] |= STARTS
-        parts: list[np.ndarray] = []
-        for index, ids in enumerate(encodings):
-            tokens = ids.astype(start.dtype)
-            if index not in before:
-                if marks and not self.opening:
-                    tokens[:1] |= STARTS
-                parts += (start, tokens)
-                continue
-            known = self._ids(before[index])
-            is_clean_cut = tokens[: len(known)].tolist() == known
-            parts.append(tokens[len(known) :] if is_clean_cut else np.array(self._ids(texts[index]), start.dtype))
-        return np.concatenate(parts)
+        dtype = id_dtype(self.size)
+        separator, opening = np.array(self.separator, dtype), np.array(self.opening, dtype)
+        parts = [np.empty(0, dtype)]
+        starts = []
+        length = 0
+        for piece, ids in zip(pieces, self.encode_all([(piece.before or "") + piece.text for piece in pieces])):
+            tokens = ids.astype(dtype)
+            if piece.before is not None:
+                known = self._ids(piece.before)
+                is_clean_cut = tokens[: len(known)].tolist() == known
+                own = [tokens[len(known) :] if is_clean_cut else np.array(self._ids(piece.text), dtype)]
+            else:
+                ahead = separator[:0] if piece.is_separated else separator
+                starts.append(length + len(ahead))
+                is_opened = tokens[: len(opening)].tolist() == self.opening
+                own = [ahead, opening[:0] if is_opened else opening, tokens] if piece.text else []
+            parts += own
+            length += sum(map(len, own))
+        return np.concatenate(parts), np.array(starts, int)
 
 
-Encoder = Bytes | Characters | HuggingFace
+Encoder = Bytes | HuggingFace

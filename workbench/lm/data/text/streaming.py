@@ -1,18 +1,21 @@
-"""Documents to tokens as a stream, which can be taken up again where it stopped."""
+"""Turns documents into tokens as a stream, which can be taken up again where it stopped."""
 
 import collections
 import concurrent.futures
 import dataclasses
+import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from workbench.lm.data.text.documents import Reader, Source
-from workbench.lm.data.text.encoders import Encoder, HuggingFace
+from workbench.lm.data.corpus import Remark, note_unread
+from workbench.lm.data.text.documents import Reader, text_of
+from workbench.lm.data.text.encoders import Encoder, HuggingFace, Piece
+from workbench.lm.record import DataFile
 from workbench.lm.token_marks import STARTS
 
 # Where a long document is cut can decide its tokens, so stored runs rest on these four.
@@ -25,26 +28,37 @@ BATCH_CHARACTERS = 1 << 21
 _BATCH_PIECES = 1 << 14
 _THREADS = 2  # so that one batch is being encoded while another is read or collected
 
-Piece = tuple[str, str | None]  # a text, and the characters before it unless it starts a document
+_EMPTY = Remark(dropped="It is empty or null.")
 
 
 class Position(NamedTuple):
-    """How many files are done, how many pieces of the next, and how many records those files had dropped."""
+    """How many files are done, and how many pieces or records of the next."""
 
     files: int = 0
     pieces: int = 0
-    dropped: int = 0
 
 
 START = Position()
 
 
+class Part(NamedTuple):
+    """Some tokens, the columns of `corpus.INDEX` for the records that start in them, and the position after them."""
+
+    tokens: np.ndarray
+    starts: np.ndarray
+    files: Sequence[int]
+    remarks: Sequence[Remark]
+    lost: Sequence[float] | float
+    end: Position
+
+
 @dataclasses.dataclass
 class Batch:
-    """Pieces of documents. `before` has, by index, the characters that precede those that start none."""
+    """Pieces of documents, with the file and the remark of each piece that starts one."""
 
-    texts: list[str] = dataclasses.field(default_factory=list)
-    before: dict[int, str] = dataclasses.field(default_factory=dict)
+    pieces: list[Piece] = dataclasses.field(default_factory=list)
+    files: list[int] = dataclasses.field(default_factory=list)
+    remarks: list[Remark] = dataclasses.field(default_factory=list)
     characters: int = 0
     end: Position = START
 
@@ -55,8 +69,8 @@ def _find_cut(text: str, start: int) -> int:
     return next((match.start() for match in found if match), start)
 
 
-def _cut(blocks: Iterable[str]) -> Iterator[Piece]:
-    """Yields one document in pieces, which do not depend on how `blocks` divides it."""
+def _cut(blocks: Iterable[str]) -> Iterator[tuple[str, str | None]]:
+    """Yields a document's pieces, each with the characters before it. How `blocks` divides it does not matter."""
     before = None
     text = ""
     for block in blocks:
@@ -72,14 +86,23 @@ def _cut(blocks: Iterable[str]) -> Iterator[Piece]:
         yield text, before
 
 
-def _record_pieces(reader: Reader, as_lines: bool) -> Iterator[Piece]:
-    for text in reader.texts():
-        if text and as_lines and not text.endswith("\n"):
+@functools.lru_cache(256)
+def _remark_on(names: tuple[str, ...], field: str) -> Remark:
+    return Remark(notes=note_unread(tuple(name for name in names if name != field)))
+
+
+def _pieces(file: DataFile, reader: Reader, field: str, as_lines: bool) -> Iterator[tuple[str, str | None, Remark]]:
+    if file.kind == "text":
+        yield from ((text, before, Remark()) for text, before in _cut(reader.blocks()))
+        return
+    for record in reader.records():
+        if (text := text_of(record, field)) and as_lines and not text.endswith("\n"):
             text += "\n"
+        remark = _remark_on(tuple(record.fields), field) if text else _EMPTY
         if len(text) <= PIECE_CHARACTERS:
-            yield text, None
+            yield text, None, remark
         else:
-            yield from _cut([text])
+            yield from ((piece, before, remark) for piece, before in _cut([text]))
 
 
 def progress_bar(action: str, total: int, done: int = 0) -> tqdm:
@@ -87,63 +110,67 @@ def progress_bar(action: str, total: int, done: int = 0) -> tqdm:
     return tqdm(desc=action, total=total, initial=done, unit="B", unit_scale=True, delay=2, mininterval=1)
 
 
-def read_batches(
-    sources: Sequence[Source], field: str, as_lines: bool, action: str, start: Position = START
-) -> Iterator[Batch]:
-    """Yields the documents after `start`, and shows progress. If `as_lines`, every record ends with a line break."""
-    edges = [0, *itertools.accumulate(source.path.stat().st_size for source in sources)]
-    batch = Batch()
-    dropped = start.dropped
+def readers(
+    files: Sequence[DataFile], field: str, action: str, start: Position
+) -> Iterator[tuple[int, Reader, int, Callable[[], object]]]:
+    """Yields the files from `start` on: the number, a reader, how much to skip, and a function that shows progress."""
+    edges = [0, *itertools.accumulate(file.size for file in files)]
+
+    def show_progress(index: int, reader: Reader) -> None:
+        bar.update(max(0, edges[index] + reader.bytes_read - bar.n))
+
     with progress_bar(action, edges[-1], edges[start.files]) as bar:
-        for index in range(start.files, len(sources)):
-            reader = Reader(sources[index], field)
-            pieces = _cut(reader.blocks()) if sources[index].kind == "text" else _record_pieces(reader, as_lines)
-            done = start.pieces if index == start.files else 0
-            count, dropped_before = 0, dropped
-            for text, before in pieces:
-                count += bool(text)
-                dropped += not text
-                if not text or count <= done:
-                    continue
-                if before is not None:
-                    batch.before[len(batch.texts)] = before
-                batch.texts.append(text)
+        for index in range(start.files, len(files)):
+            reader = Reader(files[index], field)
+            yield index, reader, start.pieces * (index == start.files), functools.partial(show_progress, index, reader)
+        bar.update(max(0, edges[-1] - bar.n))
+
+
+def read_batches(
+    files: Sequence[DataFile], field: str, action: str, start: Position = START, end_text: str | None = None
+) -> Iterator[Batch]:
+    """Yields the documents after `start`. `end_text` spells the end token. Without one, a record ends its line."""
+    batch = Batch()
+    is_separated = True  # from the document before, which may have its own end token
+    for index, reader, done, show_progress in readers(files, field, action, start):
+        for count, (text, before, remark) in enumerate(_pieces(files[index], reader, field, end_text is None), 1):
+            if count > done:
+                batch.pieces.append(Piece(text, before, is_separated))
                 batch.characters += len(text)
-                if batch.characters >= BATCH_CHARACTERS or len(batch.texts) >= _BATCH_PIECES:
-                    batch.end = Position(index, count, dropped_before)
+                if before is None:
+                    batch.files.append(index)
+                    batch.remarks.append(remark)
+            if text:
+                is_separated = bool(end_text) and text.rstrip().endswith(str(end_text))
+                is_full = batch.characters >= BATCH_CHARACTERS or len(batch.pieces) >= _BATCH_PIECES
+                if is_full:
+                    batch.end = Position(index, count)
                     yield batch
                     batch = Batch()
-                    bar.update(max(0, edges[index] + reader.bytes_read - bar.n))
-        if batch.texts or dropped:
-            batch.end = Position(len(sources), 0, dropped)
-            yield batch
-        bar.update(edges[-1] - bar.n)
+                    show_progress()
+    if batch.pieces:
+        batch.end = Position(len(files), 0)
+        yield batch
 
 
-def _encode(tokenizer: Encoder, batch: Batch, is_first: bool, marks: bool) -> tuple[np.ndarray, Position]:
-    if isinstance(tokenizer, HuggingFace):
-        tokens = tokenizer.encode_pieces(batch.texts, batch.before, marks) if batch.texts else np.empty(0, np.int32)
-        return tokens[len(tokenizer.separator) if is_first else 0 :], batch.end
-    if not marks or not batch.texts:
-        return tokenizer.encode("".join(batch.texts)), batch.end
-    parts = [tokenizer.encode(text).astype(np.int32) for text in batch.texts]
-    for index, part in enumerate(parts):
-        part[0] |= STARTS * (index not in batch.before)
-    return np.concatenate(parts), batch.end
+def _encode(tokenizer: Encoder, batch: Batch, marks: bool) -> Part:
+    tokens, starts = tokenizer.encode_pieces(batch.pieces)
+    if marks:
+        tokens = tokens.astype(np.int32)
+        is_kept = [not remark.dropped for remark in batch.remarks]
+        tokens[starts[(starts < len(tokens)) & np.array(is_kept, bool)]] |= STARTS
+    return Part(tokens, starts, batch.files, batch.remarks, 0.0, batch.end)
 
 
 def tokenize(
-    sources: Sequence[Source], field: str, tokenizer: Encoder, start: Position = START, marks: bool = False
-) -> Iterator[tuple[np.ndarray, Position]]:
-    """Yields the tokens after `start` in parts, each with the position that follows it.
-
-    With `marks`, each document's first token is marked as such.
-    """
-    as_lines = not isinstance(tokenizer, HuggingFace)  # bytes and characters have no end token
+    files: Sequence[DataFile], field: str, tokenizer: Encoder, start: Position = START, marks: bool = False
+) -> Iterator[Part]:
+    """Yields the tokens after `start` in parts. With `marks`, each document's first token is marked as such."""
+    end_text = tokenizer.spell(tokenizer.separator) if isinstance(tokenizer, HuggingFace) else None
     pending: collections.deque[concurrent.futures.Future] = collections.deque()
     with concurrent.futures.ThreadPoolExecutor(_THREADS, "tokenize") as threads:
-        for number, batch in enumerate(read_batches(sources, field, as_lines, "Tokenizing", start)):
-            pending.append(threads.submit(_encode, tokenizer, batch, number == 0 and start == START, marks))
+        for batch in read_batches(files, field, "Tokenizing", start, end_text):
+            pending.append(threads.submit(_encode, tokenizer, batch, marks))
             if len(pending) > _THREADS:
                 yield pending.popleft().result()
         for future in pending:

@@ -114,6 +114,13 @@ def write_simple_tokenizer(folder: Path, alphabet: str | None) -> None:
     write_json(folder / TOKENIZER, described)
 
 
+def name_model_type(folder: Path) -> None:
+    """Adds the model's `type` to an old tokenizer.json, such as GPT-2's. llama.cpp's converter needs it."""
+    described = _settings(folder / TOKENIZER)
+    if "merges" in described.get("model", ()) and "type" not in described["model"]:
+        write_json(folder / TOKENIZER, described | {"model": {"type": "BPE"} | described["model"]})
+
+
 def finish_tokenizer(folder: Path) -> dict[str, int]:
     """Gives a bare tokenizer.json its config. Returns the ids of its special tokens, as config.json names them."""
     path = folder / _SETTINGS

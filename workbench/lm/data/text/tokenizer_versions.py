@@ -1,10 +1,10 @@
 """The library `tokenizers` on both sides of its version 1.0, which changed its interface and its file format.
 
-`transformers` 5 needs the older one. Release e4e68e8 needed the newer, so its runs may hold files of the new format.
+`transformers` 5 needs the older one. It can then still use files of the newer format, which are rewritten for it.
 """
 
 import json
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,8 @@ def load(description: str) -> Any:
     return tokenizer
 
 
-def added_ids(tokenizer: Any) -> Container[int]:
-    return tokenizer.get_added_tokens_decoder() if _is_old() else tokenizer.added_tokens
+def added_ids(tokenizer: Any) -> set[int]:
+    return set(tokenizer.get_added_tokens_decoder() if _is_old() else tokenizer.added_tokens)
 
 
 def encode_batch(tokenizer: Any, texts: list[str]) -> Iterator[np.ndarray]:

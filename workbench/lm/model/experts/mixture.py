@@ -1,7 +1,7 @@
 """Routing: which experts each token chooses, and how evenly they are used.
 
-Capacity and balance are counted within a row, never within a device or a microbatch, so that the losses do not depend
-on either. Shapes are noted as B rows, T time, N folded tokens, D width, L layers, E experts and k choices.
+Capacity and balance are counted within fixed rows, never within a device, so that the losses do not depend on the
+mesh. Shapes are noted as B rows, T time, N folded tokens, D width, L layers, E experts and k choices.
 """
 
 import math
@@ -31,21 +31,24 @@ AXES = {
 
 
 class Usage(NamedTuple):
-    """Sums over each row's scored tokens, and over the layers so far.
+    """Sums over each row's counted tokens, and over the layers so far.
 
     Attributes:
       choices: [B, L, E], how often each expert was chosen.
       imbalance: [B], the balance loss of Switch Transformers (Fedus et al., 2021): 1 for a token at an even load.
       dropped: [B], the choices that found their expert full.
+      chances: [B, E], each expert's probability. Only `model.balance_rows` needs it.
     """
 
     choices: Array
     imbalance: Array
     dropped: Array
+    chances: Array | None = None
 
     @classmethod
     def none(cls, config: ModelConfig, rows: int) -> "Usage":
         shapes = [(rows, config.layers, config.experts or 0), (rows,), (rows,)]
+        shapes += [(rows, config.experts or 0)] * bool(config.balance_rows)
         return cls(*(constrain(jnp.zeros(shape, jnp.float32), "batch") for shape in shapes))
 
 
@@ -95,7 +98,7 @@ def _has_room(config: ModelConfig, picks: Array) -> Array:
 def mix(config: ModelConfig, h: Array, w: dict[str, Any], counted: tuple[Array, Array], usage: Usage) -> tuple:
     """Returns the experts' answers [N, D] to h, and `usage` with this layer's added.
 
-    `counted` says which tokens [B, T] are scored, and which rows [B] are there at all. Padding goes to no expert.
+    `counted` says which tokens [B, T] count, and which rows [B] are there at all. Padding goes to no expert.
     """
     assert config.experts
     scored, is_there = counted
@@ -115,17 +118,37 @@ def mix(config: ModelConfig, h: Array, w: dict[str, Any], counted: tuple[Array, 
         choices=chosen[:, None] * w["is_layer"][:, None],
         imbalance=config.experts * (shares * likelihood).sum(-1),
         dropped=(~has_room * weight[..., None]).sum((1, 2)),
+        chances=likelihood if config.balance_rows else None,
     )
     return answers, jax.tree.map(lambda before, more: constrain(before + more, "batch"), usage, own)
 
 
+def counted_tokens(config: ModelConfig, scored: Array) -> Array:
+    """Returns which tokens [B, T] count towards the load: the scored ones, or for `transformers` all but padding."""
+    places = jnp.arange(1, scored.shape[1] + 1)
+    return places <= (places * scored).max(1, keepdims=True) if config.balance_rows else scored
+
+
+def _pooled_imbalance(config: ModelConfig, usage: Usage, counted: Array) -> Array:
+    """Returns for each row [B] the loss of its group of `balance_rows` rows. It is `top_k` at an even load."""
+    assert config.balance_rows and config.experts and usage.chances is not None
+    groups = (jnp.cumsum(counted.any(1)) - 1) // config.balance_rows  # rows of padding add nothing to theirs
+    members = jax.nn.one_hot(groups, -(-len(groups) // config.balance_rows))
+    tokens = jnp.maximum(members.T @ counted.sum(1, jnp.float32), 1)[:, None] * config.layers
+    shares, chances = (members.T @ sums / tokens for sums in (usage.choices.sum(1), usage.chances))
+    return members @ (config.experts * (shares * chances).sum(-1))
+
+
 def summarize(config: ModelConfig, usage: Usage, scored: Array) -> tuple[Array, dict[str, Array]]:
-    """Returns each token's balance loss [B, T], and means over the scored tokens to sow."""
-    tokens = jnp.maximum(scored.sum(), 1)
+    """Returns each token's balance loss [B, T], and means over the counted tokens to sow."""
+    counted = counted_tokens(config, scored)
+    tokens = jnp.maximum(counted.sum(), 1)
     by_row = usage.imbalance / config.layers / jnp.maximum(scored.sum(1), 1)
+    if config.balance_rows:
+        by_row = _pooled_imbalance(config, usage, counted)
     means = {
         "expert_load": usage.choices.sum(0) / tokens / config.top_k,
-        "balance_loss": usage.imbalance.sum() / tokens / config.layers,
+        "balance_loss": (by_row * scored.sum(1)).sum() / jnp.maximum(scored.sum(), 1),
         "dropped_share": usage.dropped.sum() / tokens / config.layers / config.top_k,
     }
     return jnp.broadcast_to(config.balance * by_row[:, None], scored.shape), lax.stop_gradient(means)
