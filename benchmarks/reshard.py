@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from timing import machine, race
 
 import workbench as wb
-from workbench.programs.audit import read_program
+from workbench.programs.reading.program_text import read_program
 
 ENTRIES = [(), ("x",), ("y",), ("x", "y"), ("y", "x")]
 SPECS = [

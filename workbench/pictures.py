@@ -22,6 +22,7 @@ _PICTURES = {
     "AllReduceRecord": "sharding.all_reduce.figure:draw_record",
     "MatrixPlan": "optim.figure:draw_owners",
     "Report": "programs.figures.traffic:draw_report",
+    "Plan": "programs.planning.figure:draw_candidates",
     "Run": "runs.figures:draw_run",
     "Sweep": "runs.sweeps.figure:draw_sweep",
     "ShownBatch": "lm.batch_figure:draw_batch",
@@ -32,7 +33,7 @@ _VIEWS_OF_AN_AUDIT = {
     "traffic": "programs.figures.traffic:draw_report",
     "timeline": "programs.figures.timeline:draw_timeline",
     "memory": "programs.figures.memory:draw_memory",
-    "pipeline": "programs.figures.pipeline:draw_pipeline",
+    "pipeline": "programs.figures.timeline:draw_pipeline",
 }
 
 
@@ -68,9 +69,9 @@ def show(thing: Any, view: str | None = None) -> Figure:
     """Returns a matplotlib figure, which a notebook displays.
 
     Args:
-      thing: A mesh or its sizes; an array, a tree of arrays or a layout; a reshard plan; an optimizer's plan; an
-        audit; an estimate; an all-reduce record; a run or its batch; a sweep; several runs, as a list or a dict by
-        label; or several audits, as a dict by label, which share one scale.
+      thing: A mesh or its sizes; an array, a tree of arrays or a layout; a reshard plan; an optimizer's plan; a
+        sharding plan; an audit; an estimate; an all-reduce record; a run or its batch; a sweep; several runs, as a
+        list or a dict by label; or several audits, as a dict by label, which share one scale.
       view: For one audit: "traffic", which is the default, "timeline", "memory" or "pipeline".
 
     Returns:

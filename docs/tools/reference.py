@@ -23,6 +23,7 @@ from workbench.lm.config import LanguageConfig
 from workbench.lm.estimate.predictions import Estimate
 from workbench.lm.model.config import RopeScaling
 from workbench.lm.shown_batch import ShownBatch
+from workbench.programs.planning.plan import Plan
 from workbench.programs.report import Report
 from workbench.runs.directory.status import Status
 from workbench.runs.record import Position
@@ -36,6 +37,7 @@ DOCS = Path(__file__).parents[1]
 MARKER = "<!-- `make docs` writes the rest of this page from the code. -->"
 SUBJECTS = {
     "Meshes, layouts and reshards": "setup make_mesh filter_spec resolve_spec layout plan_reshard",
+    "Planning": "autoshard",
     "Audits": "audit load_audit diagnose train_step",
     "Estimates": "estimate rank_meshes Hardware",
     "Optimizers": "sharded_muon scale_by_sharded_muon per_matrix MatrixAxes",
@@ -51,6 +53,7 @@ RESULTS = {  # with their public methods
     TreeLayout: "table",
     ReshardPlan: "apply xla",
     Report: "table memory compare save",
+    Plan: "table",
     Estimate: "off_peak step_seconds tokens_per_second bound",
     Status: "phase",
     ShownBatch: "",

@@ -127,13 +127,13 @@ def test_an_adapter_says_what_it_cannot_record_and_keeps_its_alpha(tuned, tmp_pa
 
 def test_a_base_model_borrows_the_chat_template_of_its_tokenizer(base, tmp_path):
     lender = shutil.copytree(base, tmp_path / "instruct")
-    (lender / "chat_template.jinja").write_text(chats.SHORT)
+    (lender / "chat_template.jinja").write_text(template := chats.SHORT.replace("<stop>", "."))
     data = {"data.path": chats.write_records(tmp_path / "chats.jsonl", [chats.turns("1", "2")] * 2)}
     with pytest.raises(wb.WorkbenchError, match="Set data.tokenizer to an instruction-tuned model"):
         create_lora(tmp_path, base, data)
     run = create_lora(tmp_path, base, data | {"data.tokenizer": lender})
-    assert "u:1<stop>a:⟦2<stop>⟧" in repr(run.batch(1))
-    assert (run.export(tmp_path / "exported", step=0) / "chat_template.jinja").read_text() == chats.SHORT
+    assert "u:1.a:⟦2.⟧" in repr(run.batch(1))
+    assert (run.export(tmp_path / "exported", step=0) / "chat_template.jinja").read_text() == template
 
 
 def test_it_needs_weights_to_start_from(tmp_path):

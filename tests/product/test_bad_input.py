@@ -71,6 +71,14 @@ def keyword(function, name, values, cause=None):
 # For each public name, rows of: a call with one value left open, bad values for it, and what the message must say.
 SLIPS = {
     "diagnose": [(wb.diagnose, [None, "step", X], "a function")],
+    "autoshard": [
+        (wb.autoshard, [None, "step", X], "a function"),
+        (lambda v: wb.autoshard(lambda x: x, *v), [(), (X, X)], "cannot be called"),
+        (lambda v: wb.autoshard(jnp.sum, X, devices=v), NO_COUNT[1:], "device"),
+        (lambda v: wb.autoshard(jnp.sum, X, mesh=v), NO_MESH[1:], "mesh"),
+        (lambda v: wb.autoshard(jnp.sum, X, devices=8, hardware=v), NO_CHIP[1:], "hardware|figures"),
+        (lambda v: wb.autoshard(jnp.sum, X, devices=v, hardware="h100"), NO_COUNT, "devices"),
+    ],
     "load_audit": [
         (wb.load_audit, NO_FOLDER, "path|no file|neither"),
         (lambda v: wb.load_audit(".", hardware=v), [8, "h10"], "hardware"),

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import workbench as wb
-from workbench.programs.audit import read_program
+from workbench.programs.reading.program_text import read_program
 from workbench.programs.reading.splits import replica_groups
 
 

@@ -7,7 +7,7 @@ from jax import lax
 
 import workbench as wb
 from workbench.devices.hardware import CHIPS
-from workbench.programs.audit import read_program
+from workbench.programs.reading.program_text import read_program
 
 TILED = "{2,1,0:T(8,128)(2,1)S(1)}"
 

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from planted import BF16, shaped
 
 import workbench as wb
-from workbench.programs.audit import read_program
+from workbench.programs.reading.program_text import read_program
 from workbench.programs.records import UNUSED
 from workbench.programs.source_lines import Blame, Frame
 

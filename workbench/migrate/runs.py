@@ -94,7 +94,9 @@ class OldRun(RunDirectory):
         settings = old["config"] if "config" in old else super()._read_settings()  # format 1 did not pin its config
         if not isinstance(settings, dict):
             raise WorkbenchError(f"{file} is damaged: its config is wrong. Put back a copy of it.")
-        config = parse_config(without_state(settings), None, file, config_class(None))
+        config = parse_config(
+            without_state(settings), None, file if "config" in old else self.path / "config.yaml", config_class(None)
+        )
         if missing := [name for name, _ in config if settings.get(name) is None]:
             raise WorkbenchError(f"The config in {self.path} has been cut short: it lacks {', '.join(missing)}.")
         then = changed_defaults(_origin(old), config.optimizer.ns_dtype)

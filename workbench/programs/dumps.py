@@ -9,7 +9,7 @@ from pathlib import Path
 from workbench.arguments import check_path, expand_home
 from workbench.devices.hardware import Hardware, chip_of, find_hardware
 from workbench.errors import WorkbenchError
-from workbench.programs.audit import Context, read
+from workbench.programs.reading.program_text import Context, read
 from workbench.programs.records import Spec
 from workbench.programs.report import Report, load, text_of
 from workbench.sharding.mesh_sizes import Sizes, fill_sizes

@@ -55,7 +55,7 @@ def entrance(function: F) -> F:
 
 
 @functools.lru_cache(maxsize=4096)
-def _package_of(file: str) -> str | None:
+def package_of(file: str) -> str | None:
     """Returns the library that a file belongs to, here or on the machine that made a dump. None for the user's code."""
     for name in (*_FRAMEWORKS, "workbench"):
         if any(file.startswith(f"{folder}/") for folder in getattr(sys.modules.get(name), "__path__", ())):
@@ -71,7 +71,7 @@ def _inside(traceback: Traceback) -> list[Frame]:
 def telling_frames(traceback: Traceback) -> list[Frame]:
     """Returns the frames inside the audited function that are no framework's, and no marked helper's."""
     frames = _inside(traceback)
-    return [frame for frame in frames if _package_of(frame.file) not in _FRAMEWORKS and not frame.is_in(_helpers)]
+    return [frame for frame in frames if package_of(frame.file) not in _FRAMEWORKS and not frame.is_in(_helpers)]
 
 
 class Blame:
@@ -98,7 +98,7 @@ class Blame:
     def _choose(self, traceback: Traceback) -> Frame | None:
         telling = telling_frames(traceback)
         distinct = [frame for frame in telling if frame not in self._shared]
-        own = [frame for frame in distinct if _package_of(frame.file) is None]
+        own = [frame for frame in distinct if package_of(frame.file) is None]
         if distinct and not own:
             return self._outside_helpers(distinct)
         return next(iter(own or telling or _inside(traceback)), None)

@@ -4,8 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import os
+import shutil
+import subprocess
 import sys
 import sysconfig
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -20,6 +24,8 @@ from workbench.errors import WorkbenchError, WrongType
 from workbench.programs.source_lines import entrance
 
 _include_in_tracebacks = functools.cache(private_jax.include_in_tracebacks)
+_XLAS_ADVICE = r"^[WE][0-9]{4} .* (spmd_partitioner|hlo_rematerialization|gpu_hlo_schedule)\.cc:"
+_UNOPTIMISED_CODE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 _DROPPED_MEMORY_KINDS = (
     "any array in pinned_host that device_put moves; without real GPUs, JAX puts it on the device, and in the peak"
 )
@@ -182,6 +188,34 @@ def _puts_on_a_device(jaxpr: Any) -> bool:
         if any(map(_puts_on_a_device, _flattened(equation.params.values()))):
             return True
     return False
+
+
+@contextlib.contextmanager
+def without_xlas_advice() -> Iterator[None]:
+    """Drops XLA's warnings about reshards and memory, which a report gives in its own words.
+
+    XLA writes them straight to the error stream. Another process filters that, so a crash's message still shows.
+    """
+    if threading.current_thread() is not threading.main_thread() or not shutil.which("grep"):
+        yield
+        return
+    stream = os.dup(2)
+    grep = subprocess.Popen(["grep", "-avE", "--line-buffered", _XLAS_ADVICE], stdin=subprocess.PIPE, stdout=stream)
+    assert grep.stdin
+    try:
+        os.dup2(grep.stdin.fileno(), 2)
+        yield
+    finally:
+        os.dup2(stream, 2)
+        os.close(stream)
+        grep.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a process that was started meanwhile holds the pipe
+            grep.wait(1)
+
+
+def quick_options(platform: str) -> dict[str, Any] | None:
+    """Returns XLA's options for a program that is only read. They change its machine code, and not its operations."""
+    return _UNOPTIMISED_CODE if platform == "cpu" else None
 
 
 @contextlib.contextmanager

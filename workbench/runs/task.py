@@ -6,7 +6,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 from workbench.arguments import check_function
 from workbench.errors import WorkbenchError
@@ -89,7 +89,8 @@ class Task:
         on its first dimension by the `batch` rule, or is replicated if that does not divide. A process reads only
         its own rows, so anything with `shape`, `dtype` and slicing will do, such as a memory map.
       shardings: `shardings(shapes)` returns `NamedSharding`s for the state's shapes, as a tree or a prefix of one.
-        A dimension that does not divide is replicated. By default the whole state is.
+        A dimension that does not divide is replicated. By default the whole state is. "auto" has `wb.autoshard`
+        choose them and the step's constraints, for each mesh that the run is placed on.
       evaluate: `evaluate(state)` returns scalars by name with "val_loss" among them. It is pure, and compiled too.
       fingerprint: `fingerprint()` returns text that identifies the task's data. The run pins it when it first trains,
         and refuses to go on with another.
@@ -109,7 +110,7 @@ class Task:
     init: Callable[["jax.Array"], Any]
     step: Callable[[Any, Any, "jax.Array"], tuple[Any, Mapping[str, Any]]]
     batch: Callable[[int], Any]
-    shardings: Callable[[Any], Any] | None = None
+    shardings: Callable[[Any], Any] | Literal["auto"] | None = None
     evaluate: Callable[..., Any] | None = None
     fingerprint: Callable[[], str] | None = None
     sample: Callable[[Any, Any, int, float, int], Any] | None = None
@@ -120,6 +121,8 @@ class Task:
 
     def __post_init__(self) -> None:
         for name in (field.name for field in dataclasses.fields(Task)):
+            if name == "shardings" and isinstance(self.shardings, str) and self.shardings == "auto":
+                continue
             check_function(f"A task's {name}", getattr(self, name), optional=name not in ("init", "step", "batch"))
 
     # What needs no mesh.

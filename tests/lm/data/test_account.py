@@ -179,7 +179,7 @@ def test_chapters_beside_a_small_file_of_records_are_not_lost(tmp_path, capsys):
         create(tmp_path / "run", tmp_path / "data")
     run = create(tmp_path / "run", [tmp_path / "data", tmp_path / "data/?.md"])
     assert list(left_out(run)) == ["It only describes the data."]
-    assert "Left out of README.md (9.8 KiB): It only describes" in capsys.readouterr().out
+    assert "Left out of README.md (9,990 B): It only describes" in capsys.readouterr().out
 
 
 def test_validating_on_the_training_data_is_refused(tmp_path):

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import workbench as wb
 from workbench.lm.model.attention import fused, plain
 from workbench.lm.model.attention.blockwise import RESIDUALS
-from workbench.programs.audit import read_program
+from workbench.programs.reading.program_text import read_program
 from workbench.sharding.rules import use_rules
 
 needs_tokamax = pytest.mark.skipif(not fused.has_tokamax(), reason="needs the extra kernels")

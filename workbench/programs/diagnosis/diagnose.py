@@ -13,14 +13,15 @@ from tqdm import tqdm
 
 from workbench.compat import private_jax
 from workbench.errors import WorkbenchError
-from workbench.programs import stages
-from workbench.programs.audit import context_of, planned_memory, read, result_specs
-from workbench.programs.diagnosis import findings, stablehlo
+from workbench.programs import stablehlo, stages
+from workbench.programs.audit import context_of, result_specs
+from workbench.programs.diagnosis import findings
 from workbench.programs.diagnosis.editor import Editor, Edits, Site
 from workbench.programs.diagnosis.findings import Finding, Findings
 from workbench.programs.diagnosis.proposals import FLOPS_PER_BYTE, Proposal, Proposer, cost
 from workbench.programs.diagnosis.roles import find_roles
 from workbench.programs.diagnosis.sketch import Reshard, Sketch, sketch
+from workbench.programs.reading.program_text import planned_memory, read
 from workbench.programs.report import Report
 from workbench.programs.rows import Row, rows_of
 

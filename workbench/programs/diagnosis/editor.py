@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from jax.extend.mlir import ir
 
-from workbench.programs.diagnosis import stablehlo
+from workbench.programs import stablehlo
 from workbench.programs.records import Spec
 from workbench.programs.source_lines import Blame, Traceback
 

@@ -14,7 +14,7 @@ from typing import Literal
 
 from jax.extend.mlir import ir
 
-from workbench.programs.diagnosis import stablehlo
+from workbench.programs import stablehlo
 from workbench.programs.diagnosis.editor import Editor, Edits, Site
 from workbench.programs.diagnosis.roles import Roles
 from workbench.programs.diagnosis.sketch import Sketch, sketch

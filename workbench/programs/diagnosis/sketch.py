@@ -11,11 +11,11 @@ from typing import Any
 
 from jax.extend.mlir import passmanager
 
-from workbench.programs.diagnosis import stablehlo
+from workbench.programs import stablehlo
 from workbench.programs.diagnosis.editor import PROBE
-from workbench.programs.diagnosis.stablehlo import MANUAL, dtype_of, itemsize, shape_of, spec_of
 from workbench.programs.records import Spec
 from workbench.programs.source_lines import Traceback
+from workbench.programs.stablehlo import MANUAL, dtype_of, itemsize, shape_of, spec_of
 
 _KEEP_THE_ARRAY = frozenset(
     f"stablehlo.{name}" for name in ("transpose", "reshape", "slice", "dynamic_slice", "multiply", "divide", "negate")
@@ -125,15 +125,6 @@ def _users(value: Any) -> list[Any]:
     return [use.owner.operation for use in value.uses]
 
 
-def _trips(loop: Any) -> int:
-    """A scan counts from 0 to a constant. Any other loop is taken to run once."""
-    test = list(loop.regions[0].blocks[0])[-1].operands[0].owner
-    bound = test.operands[1].owner if getattr(test, "name", "") == "stablehlo.compare" else None
-    is_constant = getattr(bound, "name", "").endswith(".constant")
-    number = re.search(r"dense<(\d+)>", str(bound.attributes["value"])) if bound and is_constant else None
-    return int(number[1]) if number else 1
-
-
 def _consumers(op: Any, through: tuple[str, ...]) -> Iterator[Any]:
     for user in _users(op.results[0]):
         yield from _consumers(user, through) if user.name in through and len(user.results) == 1 else [user]
@@ -176,7 +167,7 @@ class _Sketcher:
             if name == "func.call":
                 self.visit(self.functions[op.attributes["callee"].value], runs, (op, *calls))
             elif name == "stablehlo.while":
-                self.visit(op, runs * _trips(op), calls)
+                self.visit(op, runs * stablehlo.trips(op), calls)
             elif name in ("stablehlo.case", "stablehlo.if", "sdy.named_computation"):
                 self.visit(op, runs, calls)
             elif name == MANUAL:

@@ -149,8 +149,26 @@ class Program:
             raise WorkbenchError("Its step must return a pair: the state, and a dict of metrics.")
         return result
 
+    def _plan(self, shapes: Any) -> Any:
+        """Returns the state's shardings from a plan for this mesh, and takes the plan's constraints for the step."""
+        from workbench.programs.planning.search import autoshard
+
+        key = jax.eval_shape(seeded_key, 0, 1)
+        plan = autoshard(self._step_of_arrays, shapes, self.batch, key, mesh=self.mesh)
+        self._step_of_arrays = plan.constrained  # type: ignore[method-assign, assignment]
+        return plan.in_shardings[0]
+
+    def _step_of_arrays(self, state: Any, batch: Any, key: jax.Array) -> tuple[Any, Metrics]:
+        new_state, metrics = self._user_step(show_constants(state), batch, key)
+        new_state = hide_constants(new_state)
+        check_same_shapes(state, new_state, "the state after a step", "before")
+        return new_state, check_metrics(metrics, "loss", taken=("val_loss",))
+
     def _lay_out_state(self, shapes: Any) -> list[ArrayLayout]:
-        wanted = self.task.shardings(shapes) if self.task.shardings else self.replicated
+        if isinstance(self.task.shardings, str):
+            wanted = self._plan(shapes)
+        else:
+            wanted = self.task.shardings(shapes) if self.task.shardings else self.replicated
         each = jax.tree.leaves(owners_first(shapes, jax.tree.broadcast(wanted, shapes), self.mesh))
         layouts = []
         for (path, x), sharding in zip(jax.tree.leaves_with_path(shapes), each, strict=True):
@@ -191,10 +209,7 @@ class Program:
         seed, rate = tunables or (self.config.seed, self.config.optimizer.learning_rate)
         key = jax.random.fold_in(seeded_key(seed, 1), done)
         with self._tracing(), peaking_at(rate):
-            new_state, metrics = self._user_step(show_constants(state), batch, key)
-            new_state = hide_constants(new_state)
-            check_same_shapes(state, new_state, "the state after a step", "before")
-            return new_state, check_metrics(metrics, "loss", taken=("val_loss",))
+            return self._step_of_arrays(state, batch, key)
 
     def init(self) -> Any:
         """Returns the state before the first step."""

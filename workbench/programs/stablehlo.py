@@ -1,4 +1,4 @@
-"""Reading the shapes, specs and tracebacks of a lowered program, which is StableHLO with Shardy's annotations."""
+"""Reads the shapes, specs and tracebacks of a lowered program, which is StableHLO with Shardy's annotations."""
 
 import functools
 import json
@@ -40,6 +40,15 @@ def attribute(op: Any, name: str) -> Any:
 
 def functions(module: Any) -> dict[str, Any]:
     return {op.attributes["sym_name"].value: op for op in children(module.operation) if op.name == "func.func"}
+
+
+def trips(loop: Any) -> int:
+    """Returns how often a loop runs. A scan counts from 0 to a constant, and any other is taken to run once."""
+    test = list(loop.regions[0].blocks[0])[-1].operands[0].owner
+    bound = test.operands[1].owner if getattr(test, "name", "") == "stablehlo.compare" else None
+    is_constant = getattr(bound, "name", "").endswith(".constant")
+    number = re.search(r"dense<(\d+)>", str(bound.attributes["value"])) if bound and is_constant else None
+    return int(number[1]) if number else 1
 
 
 def mesh_in(module: Any) -> tuple[str, dict[str, int]]:
