@@ -36,7 +36,9 @@ nav:
       - 13 Long rows and experts: notebooks/13_long_rows_and_experts.md
       - 14 Why is it slow?: notebooks/14_why_is_it_slow.md
       - 15 Pipelines: notebooks/15_pipelines.md
+      - 16 How should I shard it?: notebooks/16_how_should_i_shard.md
   - How-to guides:
+      - docs/how-to/shard-a-step.md
       - docs/how-to/find-a-mistake.md
       - docs/how-to/guard-a-step.md
       - docs/how-to/plan-a-run.md

@@ -24,6 +24,7 @@ SHORTER = {
     "12": {"steps": 30},
     "13": {"lengths": [8192], "devices": 8, "batch_tokens": 65536},
     "15": {"config_name": "llama-8b", "devices": 16, "batch_sizes": [32]},
+    "16": {"devices": 8, "width": 512, "layers": 2},
 }
 
 

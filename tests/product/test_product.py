@@ -139,7 +139,8 @@ muon = wb.sharded_muon(0.1, shardings={"w": weight.sharding})
 update = jax.jit(lambda w: muon.update({"w": w}, muon.init({"w": w}), {"w": w})[0])
 report = wb.audit(update, weight)
 assert report.flops and update(weight)["w"].shape == (64, 64) and wb.diagnose(update, weight) is not None
-for thing in (mesh, weight, wb.layout({"w": weight}), reshard, muon.plan({"w": weight}), report):
+plan = wb.autoshard(lambda x, w: x @ w, jnp.ones((64, 64)), jnp.ones((64, 64)))
+for thing in (mesh, weight, wb.layout({"w": weight}), reshard, muon.plan({"w": weight}), report, plan):
     assert wb.show(thing).axes
 print(*(name for name in sys.modules if name.startswith("workbench.")))
 """

@@ -15,7 +15,7 @@ from workbench.programs.planning.strategy import Strategy
 from workbench.programs.report import Report
 from workbench.units import format_bytes, format_seconds, format_spec
 
-_MOST_NAMES = 12
+_MOST_NAMES = 8
 _HELPER = """
 def shardings(name, tree):
     def sharding(path, _):
@@ -146,7 +146,7 @@ class Plan:
         for name in roles.weights:
             kind = "the experts" if name in roles.experts else "the width" if name is roles.width else "in weights"
             kinds[name] = kind
-        for name in sorted(kinds, key=lambda name: name not in strategy.splits)[:_MOST_NAMES]:
+        for name in sorted(kinds, key=lambda name: (name not in strategy.splits, -name.size))[:_MOST_NAMES]:
             axes = strategy.splits.get(name)
             yield f"#   {name} is {kinds[name]}" + (f", and its work is split over {', '.join(axes)}." if axes else ".")
 
@@ -179,7 +179,7 @@ class Plan:
             "import jax",
             "from jax.sharding import AxisType, NamedSharding, PartitionSpec as P",
             "",
-            f"mesh = jax.make_mesh({mesh.axis_sizes}, {mesh.axis_names}, ({'AxisType.Auto, ' * len(mesh.shape)}))",
+            f"mesh = jax.make_mesh({mesh.axis_sizes}, {mesh.axis_names}, (AxisType.Auto,) * {len(mesh.shape)})",
             "specs = {  # by the end of an array's path. Any other array is replicated",
             *(f"    {end!r}: {spec}," for end, spec in _by_ending(self.specs).items()),
             "}",

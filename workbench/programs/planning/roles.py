@@ -84,6 +84,11 @@ class _Finder:
     def _size(self, operation: Operation) -> float:
         return operation.runs * (operation.flops or sum(array.bytes for array in operation.results))
 
+    def _unlikeliness(self, name: Name) -> tuple:
+        """Orders the names that could each be the batch. If nothing else tells, it is an argument's first dimension."""
+        position = min((position for _, position in name.arguments), default=0)
+        return name in self.in_state, name in self.awkward, self.argument_bytes[name], position, -name.size
+
     def cover(self, excluded: Collection[Name], least_share: float) -> list[Name]:
         """Returns names such that most products keep one of them from their operands to their result."""
         chosen: list[Name] = []
@@ -98,7 +103,7 @@ class _Finder:
             if (best := max(scores.values(), default=0)) <= least_share * self.total:
                 return chosen
             near = (name for name, score in scores.items() if score >= _NEARLY * best)
-            name = min(near, key=lambda n: (n in self.in_state, n in self.awkward, self.argument_bytes[n], -n.size))
+            name = min(near, key=self._unlikeliness)
             chosen.append(name)
             covered = [each for each in left if any(name in array.names for array in each.arrays)]
             excluded.update(_names_in(array for each in covered for array in each.arrays), self.in_state)

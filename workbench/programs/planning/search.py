@@ -20,7 +20,7 @@ from workbench.programs.planning.costs import Estimate
 from workbench.programs.planning.plan import Candidate, Plan
 from workbench.programs.planning.planner import Planner
 from workbench.programs.planning.sites import inner_jaxprs
-from workbench.programs.planning.strategy import Strategy
+from workbench.programs.planning.strategy import JOBS, Strategy
 from workbench.programs.planning.traced import TracedStep
 from workbench.programs.report import Report
 from workbench.sharding.mesh import make_mesh, with_auto_axes
@@ -60,7 +60,12 @@ class _Contest:
         candidates = [Candidate(each, _seconds(report), report.peak_bytes or 0, True) for report, each in known]
         for each in (each for each in self._estimates if each.strategy not in reports):
             candidates.append(Candidate(each, each.seconds * slower, each.peak_bytes * larger, False))
-        return sorted(candidates, key=lambda each: (max(each.peak_bytes, self._capacity), each.seconds))
+        return sorted(candidates, key=self._rank)
+
+    def _rank(self, candidate: Candidate) -> tuple[float, float, int]:
+        """Of two candidates that are equally fast, the one with the more usual jobs leads."""
+        unusual = sum(map(JOBS.index, candidate.estimate.strategy.jobs.values()))
+        return max(candidate.peak_bytes, self._capacity), float(f"{candidate.seconds:.3e}"), unusual
 
     def _compile(self, estimate: Estimate) -> None:
         """Tries the constraints that the user can write. If XLA then moves too much, it tries all products too."""

@@ -153,9 +153,16 @@ class _Tracker:
                 result.takes_over = [buffer for buffer in given if buffer.array.bytes == result.array.bytes]
 
 
+def _makers(body: Computation, op: Instruction) -> list[Instruction]:
+    """Returns, for each array of an instruction's result, the instruction that computes it. Tuples may be nested."""
+    if op.opcode != "tuple":
+        return [op] * len(op.outputs)
+    return [maker for name in op.operands for maker in _makers(body, body[name])]
+
+
 def _updated_operand(fused: Computation, number: int) -> int | None:
     """Returns the operand that a fusion's result `number` is an update of."""
-    op = fused[fused.root.operands[number]] if fused.root.opcode == "tuple" else fused.root
+    op = _makers(fused, fused.root)[number]
     is_updated = False
     while op.opcode in ("bitcast", *_WRITES_IN_PLACE):
         is_updated |= op.opcode != "bitcast"
