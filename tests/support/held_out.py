@@ -86,7 +86,8 @@ def shifted(mistake, hardware="h100"):
     mesh = wb.make_mesh("x=8", hardware=hardware, explicit=False)
 
     def spectrum(signal):
-        return jnp.abs(jnp.fft.fft(signal, axis=0 if mistake else 1)).sum()  # across
+        by_rows = jax.shard_map(jnp.fft.fft, in_specs=P("x"), out_specs=P("x"))  # XLA would gather for this one too
+        return jnp.abs(jnp.fft.fft(signal, axis=0) if mistake else by_rows(signal)).sum()  # across
 
     return spectrum, (shaped(mesh, (4096, 4096), "x"),), lines(spectrum, "across")
 

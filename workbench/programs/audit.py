@@ -20,7 +20,7 @@ __all__ = ["Collective", "Report", "audit", "context_of", "read_compiled", "read
 def spec_of(sharding: Any) -> Spec | None:
     entries = getattr(getattr(sharding, "spec", None), "partitions", None)
     if entries is None:
-        return None
+        return () if getattr(sharding, "is_fully_replicated", False) else None
     return tuple(entry if isinstance(entry, tuple) else (entry,) if isinstance(entry, str) else () for entry in entries)
 
 
@@ -41,7 +41,7 @@ def context_of(
         sizes=dict(mesh.shape) if mesh else {},
         chip=chip_of(device.device_kind),
         specs=[spec_of(sharding) for sharding in inputs],
-        names=names or {},
+        names={**stages.dotted_endings(compiled.args_info), **(names or {})},
         memory=planned_memory(compiled.memory_analysis()),
     )
 
@@ -70,7 +70,7 @@ def audit(fn: Any, *args: Any, **kwargs: Any) -> Report:
       28672
     """
     staged = stages.lower(fn, args, kwargs)
-    with stages.compiling(staged):
+    with stages.compiling(staged), stages.without_xlas_advice():
         compiled = staged.compiled or staged.lowered.compile()
     report = read_compiled(compiled, staged.mesh, staged.names)
     return dataclasses.replace(report, unread=report.unread + staged.notes)

@@ -269,14 +269,28 @@ class _Namer:
         arrays = operation.arrays
         rule = stablehlo.attribute(operation.op, "sdy.sharding_rule")
         is_elementwise = len({array.shape for array in arrays if array.shape}) == 1
-        if rule is not None:
+        if operation.kind == stablehlo.MANUAL:
+            self._pass_through(operation)
+        elif rule is not None:
             self._follow(operation, _parse_rule(str(rule)))
-        elif is_elementwise and (operation.kind.startswith("chlo.") or operation.kind == CONSTRAINT):
+        elif is_elementwise and operation.kind.startswith(("chlo.", "sdy.")):
             self.tie(operation.results * len(operation.operands), operation.operands)
         elif any(math.prod(array.shape) > 1 for array in operation.operands):
             self.unruled.append(operation)
             places = ((at, dim) for at, array in enumerate(arrays) for dim in range(len(array.shape)))
             operation.factors = [Factor((place,), is_crossed=True) for place in places]
+
+    def _pass_through(self, operation: Operation) -> None:
+        """Joins the dimensions that enter and leave a `shard_map` with one size, and in one place or on one axis."""
+        entering = str(operation.op.attributes["in_shardings"])
+        for result, value in zip(operation.results, operation.op.results):
+            leaving = stablehlo.spec_of(value)
+            for at, operand in enumerate(operation.operands):
+                spec = stablehlo.spec_in(entering, len(operand.shape), at)
+                for dim, (size, axes) in enumerate(zip(operand.shape, spec) if operand.base else ()):
+                    is_alike = (operand.shape, spec) == (result.shape, leaving)
+                    if is_alike or axes and (result.shape[dim : dim + 1], leaving[dim : dim + 1]) == ((size,), (axes,)):
+                        self.dimensions.join((result, dim), (operand, dim))
 
     def _follow(self, operation: Operation, rule: _Rule) -> None:
         arrays = operation.arrays

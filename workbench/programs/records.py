@@ -11,6 +11,7 @@ from workbench.programs.source_lines import Frame
 from workbench.sharding.pipeline_schedule import PipelineSchedule
 
 KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
+CAPTURED = "a captured constant"
 UNUSED = "(unused: gaps in the compiler's plan)"
 
 Spec = tuple[tuple[str, ...], ...]  # the mesh axes that split each dimension
@@ -80,7 +81,7 @@ class Collective:
 
 @dataclasses.dataclass(frozen=True)
 class Alive:
-    """An array that is alive at the peak. `shape` and `bytes` are one device's."""
+    """An array that is alive at the peak. `shape` and `bytes` are one device's, and `spec` is None if unknown."""
 
     name: str
     shape: tuple[int, ...]
@@ -88,7 +89,7 @@ class Alive:
     bytes: int
     source: str
     phase: str
-    spec: Spec
+    spec: Spec | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,6 +144,7 @@ class ProgramFacts:
       schedule: What runs when, if the chip has figures. `wb.show(report, "timeline")` draws it.
       memory_use: What `memory()` lists, and what `wb.show(report, "memory")` draws.
       pipeline: The schedule of the built-in decoder's pipeline, if it has one. `wb.show(report, "pipeline")` draws it.
+      capacity: The chip's memory in bytes, if it has figures.
     """
 
     __pydantic_config__ = pydantic.ConfigDict(ser_json_inf_nan="constants", arbitrary_types_allowed=True)
@@ -164,6 +166,12 @@ class ProgramFacts:
     schedule: tuple[Span, ...] = ()
     memory_use: MemoryUse = MemoryUse()
     pipeline: PipelineSchedule | None = None
+    capacity: float | None = None
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether the peak fits in the chip's memory. None if either is unknown."""
+        return None if self.capacity is None or self.peak_bytes is None else self.peak_bytes <= self.capacity
 
     @property
     def bytes(self) -> float:

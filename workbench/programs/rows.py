@@ -100,6 +100,8 @@ def headline(report: ProgramFacts) -> list[str]:
         f"{size_text(report.bytes)} received in {format_count(len(report.collectives), 'collective')}, "
         f"{at_least}{format_flops(report.flops)}, peak memory {size_text(report.peak_bytes)}"
     ]
+    if report.fits is not None:
+        lines.append(f"  {'fits' if report.fits else 'does not fit'} in the chip's {size_text(report.capacity)}")
     if report.seconds is not None and report.waiting_seconds is not None:
         waiting = f"{format_seconds(report.waiting_seconds)} of it waiting for collectives"
         time = (
@@ -138,7 +140,7 @@ def describe(report: ProgramFacts) -> str:
 
 
 def _spec_text(spec: Spec | None) -> str:
-    return "" if spec is None else format_spec(spec)
+    return "unknown" if spec is None else format_spec(spec)
 
 
 def _frame(rows: list[tuple], columns: str) -> Any:
@@ -176,7 +178,7 @@ def unused_bytes(report: ProgramFacts) -> int:
 
 def memory_table(report: ProgramFacts) -> Any:
     arrays = report.memory_use.at_peak
-    rows: list[tuple] = [(a.name, a.shape, a.dtype, a.bytes, a.source, a.phase, format_spec(a.spec)) for a in arrays]
+    rows: list[tuple] = [(a.name, a.shape, a.dtype, a.bytes, a.source, a.phase, _spec_text(a.spec)) for a in arrays]
     if unused := unused_bytes(report):
         rows.append((UNUSED, (), "", unused, "", "", ""))
     rows.sort(key=lambda row: -row[3])

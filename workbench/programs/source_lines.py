@@ -74,6 +74,20 @@ def telling_frames(traceback: Traceback) -> list[Frame]:
     return [frame for frame in frames if package_of(frame.file) not in _FRAMEWORKS and not frame.is_in(_helpers)]
 
 
+def callers_of_helpers(tracebacks: Iterable[Traceback]) -> dict[Traceback, Frame]:
+    """Returns the caller for each traceback that ends in a helper, which is a line that several others only call."""
+    paths = {each: path for each in set(tracebacks) if len(path := telling_frames(each)) > 1}
+    callers, callees = collections.defaultdict(set), collections.defaultdict(set)
+    for line, caller, *_ in paths.values():
+        callers[line].add(caller)
+        callees[caller].add(line)
+    return {
+        traceback: caller
+        for traceback, (line, caller, *_) in paths.items()
+        if len(callers[line]) > 1 and len(callees[caller]) == 1
+    }
+
+
 class Blame:
     """Chooses one frame of each of a program's `tracebacks`.
 

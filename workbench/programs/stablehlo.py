@@ -5,7 +5,7 @@ import json
 import math
 import re
 import urllib.parse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax.extend.mlir import ir
@@ -51,12 +51,20 @@ def trips(loop: Any) -> int:
     return int(number[1]) if number else 1
 
 
-def mesh_in(module: Any) -> tuple[str, dict[str, int]]:
-    """Returns the name and the sizes of the program's mesh. One device has none."""
-    for op in children(module.operation):
-        if op.name == "sdy.mesh" and (axes := re.findall(r'"([^"]*)"=(\d+)', str(op.attributes["mesh"]))):
-            return op.attributes["sym_name"].value, {_unescaped(axis): int(size) for axis, size in axes}
-    return "", {}
+def meshes_in(module: Any) -> dict[str, dict[str, int]]:
+    """Returns the sizes of each mesh that a program declares, by its name. JAX may declare one mesh several times."""
+    declared = (op for op in children(module.operation) if op.name == "sdy.mesh")
+    return {
+        op.attributes["sym_name"].value: {_unescaped(axis): int(size) for axis, size in axes}
+        for op in declared
+        if (axes := re.findall(r'"([^"]*)"=(\d+)', str(op.attributes["mesh"])))
+    }
+
+
+def declare_mesh(module: Any, name: str, sizes: Mapping[str, int]) -> None:
+    axes = ", ".join(f"{_quoted([axis])}={size}" for axis, size in sizes.items())
+    attributes = {"sym_name": ir.StringAttr.get(name), "mesh": ir.Attribute.parse(f"#sdy.mesh<[{axes}]>")}
+    ir.Operation.create("sdy.mesh", attributes=attributes, ip=ir.InsertionPoint.at_block_begin(module.body))
 
 
 def boundary_attributes(function: Any, side: str) -> list[dict[str, Any]]:
@@ -87,14 +95,26 @@ def spec_in(sharding: Any, rank: int, position: int = 0) -> Spec:
     return specs[position] if position < len(specs) and len(specs[position]) == rank else ((),) * rank
 
 
+def _quoted(axes: Iterable[str]) -> str:
+    return ", ".join(json.dumps(axis, ensure_ascii=False) for axis in axes)
+
+
+def _sharding_text(mesh: str, spec: Sequence[tuple[str, ...] | None]) -> str:
+    entries = ", ".join("{?}" if axes is None else f"{{{_quoted(axes)}}}" for axes in spec)
+    return f"<@{mesh}, [{entries}]>"
+
+
 def sharding_attribute(mesh: str, spec: Sequence[tuple[str, ...] | None]) -> Any:
     """A dimension that is None is left to the compiler."""
+    return ir.Attribute.parse(f"#sdy.sharding{_sharding_text(mesh, spec)}")
 
-    def entry(axes: tuple[str, ...] | None) -> str:
-        return "?" if axes is None else ", ".join(json.dumps(axis, ensure_ascii=False) for axis in axes)
 
-    entries = ", ".join(f"{{{entry(axes)}}}" for axes in spec)
-    return ir.Attribute.parse(f"#sdy.sharding<@{mesh}, [{entries}]>")
+def manual_attributes(mesh: str, axes: Iterable[str], inputs: Sequence[Spec], outputs: Sequence[Spec]) -> dict:
+    """Returns the attributes of a `shard_map`."""
+    attributes = {"manual_axes": f"#sdy<manual_axes{{{_quoted(axes)}}}>"}
+    for name, specs in (("in_shardings", inputs), ("out_shardings", outputs)):
+        attributes[name] = f"#sdy.sharding_per_value<[{', '.join(_sharding_text(mesh, spec) for spec in specs)}]>"
+    return {name: ir.Attribute.parse(text) for name, text in attributes.items()}
 
 
 def spec_of(value: Any) -> Spec:

@@ -5,13 +5,14 @@ import dataclasses
 import functools
 import inspect
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ from workbench.errors import WorkbenchError, WrongType
 from workbench.programs.source_lines import entrance
 
 _include_in_tracebacks = functools.cache(private_jax.include_in_tracebacks)
+_trace_key = functools.cache(jax.make_user_context)
 _XLAS_ADVICE = r"^[WE][0-9]{4} .* (spmd_partitioner|hlo_rematerialization|gpu_hlo_schedule)\.cc:"
 _UNOPTIMISED_CODE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 _DROPPED_MEMORY_KINDS = (
@@ -38,6 +40,7 @@ class Staged:
     Attributes:
       names: For each of JAX's names of an argument, the path that the user knows it by, where they differ.
       notes: What the compiled program will not show.
+      inputs: The path of each array among the arguments, with that array, if they were given.
     """
 
     lowered: Any = None
@@ -45,6 +48,7 @@ class Staged:
     mesh: Mesh | None = None
     names: dict[str, str] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    inputs: Sequence[tuple[str, Any]] = ()
 
     @property
     def is_for_absent_devices(self) -> bool:
@@ -134,7 +138,20 @@ def _trace(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any,
         return _trace_equinox(fn, args, kwargs)
     if framework == "flax" and hasattr(fn, "trace"):
         return _trace_nnx(fn, args, kwargs)
-    return (fn if hasattr(fn, "lower") else jax.jit(fn)).trace(*args, **kwargs), {}
+    if hasattr(fn, "lower"):
+        return fn.trace(*args, **kwargs), {}
+    with _trace_key()(object()):  # JAX would reuse its traces, though a function that `fn` calls may have been edited
+        return jax.jit(fn).trace(*args, **kwargs), {}
+
+
+def dotted_endings(arguments: Any) -> dict[str, str]:
+    """Returns `Staged.names` for arguments whose nodes have plain strings as keys, which JAX runs together."""
+    paths = (path[2:] for path, _ in jax.tree.leaves_with_path(arguments))
+    return {
+        jax.tree_util.keystr(path): "".join(f".{key}" if isinstance(key, str) else str(key) for key in path)
+        for path in paths
+        if any(isinstance(key, str) for key in path)
+    }
 
 
 def _already_staged(fn: Any) -> Staged | None:
@@ -161,7 +178,7 @@ def lower(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Staged:
     _check_call(fn, args, kwargs)
     shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves((args, kwargs))]
     ambient = jax.sharding.get_mesh()
-    staged = Staged(mesh=mesh_of(shardings) or (None if ambient.empty else ambient))
+    staged = Staged(mesh=mesh_of(shardings) or (None if ambient.empty else ambient), inputs=_paths(fn, args, kwargs))
     if staged.mesh is None and any(getattr(sharding, "num_devices", 1) > 1 for sharding in shardings):
         raise WorkbenchError("An audit compiles for real or virtual devices. Shard the arguments on a wb.make_mesh.")
     _show_installed_code()
@@ -227,7 +244,7 @@ def compiling(staged: Staged) -> Iterator[None]:
         try:
             yield
         except (RuntimeError, SystemError) as error:
-            if not staged.is_for_absent_devices:
+            if not staged.is_for_absent_devices or re.search("sdy|Shardy|shard(ing|y)", str(error)):
                 raise
             raise WorkbenchError(
                 "This does not compile for GPUs that are not present. Callbacks such as jax.debug.print, and "

@@ -1,20 +1,23 @@
 """What a diagnosis says: where a mistake is, why it costs, and what to change."""
 
+import collections
 import dataclasses
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from workbench.programs.diagnosis.editor import Site
+from workbench.programs.diagnosis.obstacles import Obstacle
 from workbench.programs.diagnosis.proposals import Proposal
-from workbench.programs.diagnosis.sketch import Reshard
+from workbench.programs.diagnosis.sites import Site
+from workbench.programs.diagnosis.sketch import Narrowed
 from workbench.programs.records import Spec
 from workbench.programs.source_lines import Blame, telling_frames
 from workbench.units import format_bytes, format_count, format_flops, format_spec, notation
 
 MAX_NAMED = 3
 _COLUMNS = 100
+_NEGLIGIBLE = 1024
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -45,7 +48,7 @@ class Finding:
             (self.flops_saved or 0, format_flops(abs(self.flops_saved or 0))),
         ]
         saves = " and ".join(text for amount, text in amounts if amount > 0)
-        costs = " and ".join(text for amount, text in amounts if amount < 0)
+        costs = " and ".join(text for amount, text in amounts if amount < -_NEGLIGIBLE)
         return f"Compiled with this fix, each device saves {saves or 'nothing'}{costs and f', for another {costs}'}."
 
     def __repr__(self) -> str:
@@ -55,12 +58,15 @@ class Finding:
 
 
 class Findings(list[Finding]):
-    """A list that prints for reading."""
+    """A list that prints for reading. `unchecked` names what the diagnosis could not look at, or could not explain."""
+
+    unchecked: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        return (
-            "\n\n".join(f"{number}. {finding!r}" for number, finding in enumerate(self, 1)) or "No mistake was found."
-        )
+        parts = [f"{number}. {finding!r}" for number, finding in enumerate(self, 1)]
+        if not parts:
+            parts = ["There is no finding, but not all was checked." if self.unchecked else "No mistake was found."]
+        return "\n\n".join(parts + [textwrap.fill(note, _COLUMNS) for note in self.unchecked])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
@@ -111,109 +117,132 @@ def _assignments(proposal: Proposal) -> str:
     return "; ".join(parts) + "; and so on" * (len(specs) > len(parts))
 
 
+def _missing(proposal: Proposal, blame: Blame) -> Finding:
+    specs: dict[str, dict[str, None]] = collections.defaultdict(dict)
+    for site, (_, spec) in proposal.changed.items():
+        line = str(blame(site.traceback) or "an unknown line")
+        specs[line][f"{notation(site.dtype, site.shape)} to {format_spec(spec)}"] = None
+    first, (now, proposed) = next(iter(proposal.changed.items()))
+    array = notation(first.dtype, first.shape, now)
+    return Finding(
+        ", ".join(specs),
+        f"Nothing fixes the specs of these products. The compiler makes one {array}, which "
+        f"{_difference(now, proposed)}. So activations move where weights could, or devices repeat one another's work.",
+        "Constrain the results: " + "; ".join(f"at {line}, {' and '.join(own)}" for line, own in specs.items()) + ".",
+    )
+
+
+def _constraint(proposal: Proposal, peers: Sequence[Site], blame: Blame) -> Finding:
+    site = max(proposal.changed, key=lambda site: site.bytes)
+    now, proposed = proposal.changed[site]
+    better = notation(site.dtype, site.shape, proposed)
+    message = (
+        f"The spec here, {format_spec(now)}, {_difference(now, proposed)}. The program around it has this array as "
+        f"{better}, so it is moved to become {notation(site.dtype, site.shape, now)}, and the work that follows is "
+        "split differently."
+    )
+    if site.is_partly_open:
+        message = (
+            "The dimensions that the spec here fixes are at odds with the program around it, which has this array as "
+            f"{better}. So it is moved."
+        )
+    specs = dict.fromkeys(format_spec(spec) for _, spec in proposal.changed.values())
+    fix = f"Use {' or '.join(specs)} here" + ", as each array needs" * (len(specs) > 1)
+    return Finding(_lines(list(proposal.changed), peers, blame), message, f"{fix}.")
+
+
+def _array(proposal: Proposal) -> Finding:
+    site = max(proposal.subjects or proposal.changed, key=lambda site: site.bytes)
+    now, proposed = proposal.changed[site]
+    array, better = (notation(site.dtype, site.shape, spec) for spec in (now, proposed))
+    difference = _difference(now, proposed)
+    messages = {
+        "result": f"is returned as {array}, which {difference}. Each device holds more of it than it has to, and must "
+        "receive or compute all of that.",
+        "moments": f"is {array}, but the parameter that it updates is {better}. So its gradient is moved to it, and "
+        "the update is moved back.",
+        "moved": f"is {array}, and the operations that use it need {better}. So it, or what it meets, is resharded "
+        "each time.",
+        "replicated": f"is {array}, which {difference}. Devices hold copies of it where they could hold shards.",
+        "repeated": f"is {array}, which {difference}. So devices repeat one another's work.",
+    }
+    fixes = {
+        "result": f"In out_shardings, or where it is made, give {_assignments(proposal)}.",
+        "moments": f"Give {_assignments(proposal)}. An optimizer's state should be sharded as its parameters are.",
+    }
+    fix = fixes.get(proposal.kind, f"Give {_assignments(proposal)}.")
+    return Finding(paths(proposal.subjects), f"{site.name} {messages[proposal.kind]}", fix)
+
+
 def describe(proposal: Proposal, peers: Sequence[Site], blame: Blame) -> Finding:
     """`peers` are the program's constraints, and `blame` chooses among its frames."""
-    sites = list(proposal.changed)
-    site = max(sites, key=lambda site: site.bytes)
-    now, proposed = proposal.changed[site]
-    array = notation(site.dtype, site.shape, now)
-    better = notation(site.dtype, site.shape, proposed)
-    give = f"Give {_assignments(proposal)}."
-    if site.is_partly_open:
+    if proposal.kind == "several":
+        parts = [describe(part, peers, blame) for part in proposal.parts]
         return Finding(
-            _lines(sites, peers, blame),
-            f"The dimensions that the spec here fixes are at odds with the program around it, which has this array as "
-            f"{better}. So it is moved.",
-            f"Use {format_spec(proposed)} here.",
+            ", ".join(dict.fromkeys(part.where for part in parts)),
+            f"These choices keep the program from a good plan for its mesh, and help only together. {parts[0].message}",
+            " ".join(f"{part.where}: {part.fix}" if "here" in part.fix else part.fix for part in parts),
         )
-    if proposal.kind == "missing":
+    if proposal.kind == "microbatches":
         return Finding(
-            _lines(sites, (), blame),
-            f"Nothing fixes the spec of this product, and the compiler makes it {array}, which is not split along the "
-            "batch. So activations move where weights could.",
-            f"Constrain the product to {format_spec(proposed)}, and split its left factor's rows likewise.",
+            _lines(list(proposal.changed), (), blame),
+            "The reshape here cuts a split batch into consecutive microbatches. Each then lies on a few devices, and "
+            "is moved when the loop takes it.",
+            "Reshape the batch to (rows, microbatches, ...), and then swap those two dimensions.",
         )
-    if proposal.kind in ("constraint", "out_sharding"):
-        return Finding(
-            _lines(sites, peers if proposal.kind == "constraint" else (), blame),
-            f"The spec here, {format_spec(now)}, {_difference(now, proposed)}. The program around it has this array as "
-            f"{better}, so it is moved to become {array}, and the work that follows is split differently.",
-            f"Use {format_spec(proposed)} here.",
-        )
-    if proposal.kind == "result":
-        return Finding(
-            paths(sites),
-            f"{site.name} is returned as {array}, which {_difference(now, proposed)}. Each device holds more of it "
-            "than it has to, and must receive or compute all of that.",
-            f"In out_shardings, or where it is made, give {_assignments(proposal)}.",
-        )
-    if proposal.kind == "moments":
-        return Finding(
-            paths(sites),
-            f"{site.name} is {array}, but the parameter that it updates is {better}. So its gradient is moved to it, "
-            "and the update is moved back.",
-            f"{give} An optimizer's state should be sharded as its parameters are.",
-        )
-    if proposal.kind == "swapped":
-        return Finding(
-            paths(proposal.subjects),
-            f"{sites[0].name} is {array}, and the operations that use it need {better}. So it, or what it meets, is "
-            "resharded each time.",
-            give,
-        )
-    if proposal.kind == "replicated":
-        return Finding(
-            paths(proposal.subjects),
-            f"{site.name} is {array}, which {_difference(now, proposed)}. Devices hold copies of it where they could "
-            "hold shards.",
-            give,
-        )
-    is_product = site.kind == "product"
-    return Finding(
-        _lines(sites, (), blame) if is_product else paths(sites),
-        f"{'This product' if is_product else site.name} is {array}, which {_difference(now, proposed)}. So devices "
-        "repeat one another's work.",
-        f"Constrain the product to {format_spec(proposed)}." if is_product else give,
-    )
+    if all(site.kind == "product" for site in proposal.changed):
+        return _missing(proposal, blame)
+    return _constraint(proposal, peers, blame) if proposal.kind == "constraint" else _array(proposal)
 
 
 def not_donated(sites: Sequence[Site], held: float) -> Finding:
     roots = ", ".join(dict.fromkeys(re.split(r"[.\[]", site.name)[0] for site in sites))
     return Finding(
-        paths(sites),
+        paths(sites) if len(sites) <= MAX_NAMED else roots,
         f"The program returns the next values of {format_count(len(sites), 'array')} of its arguments, but may not "
         f"write over the old ones. So each device holds a second copy of {format_bytes(held)}.",
         f"Donate {roots}, with donate_argnames or donate_argnums (donate= in Equinox), and use only the results after.",
     )
 
 
-def across_a_split(reshard: Reshard, where: str, received: float, tried: Proposal | None) -> Finding:
+def of_an_obstacle(obstacle: Obstacle, tried: Proposal | None = None) -> Finding:
     """`tried` is a change of spec that avoids it."""
-    dims = [dim for dim, (old, new) in enumerate(zip(reshard.before, reshard.after)) if not set(old) <= set(new)]
-    fix = f"Keep dimension {' and '.join(map(str, dims))} whole here, and split one that the operation does not cross."
-    array = notation(reshard.dtype, reshard.shape, reshard.before)
-    if reshard.across == "slice" and dims == [0]:
-        fix += " If these are microbatches, reshape the batch to (rows, microbatches, ...) and swap those two."
-    if tried:
-        fix += f" One way, which was tried, is to give {_assignments(tried)}."
+    where, dims = str(obstacle.line or "an unknown line"), " and ".join(map(str, obstacle.dims))
+    array = notation(obstacle.array.dtype, obstacle.array.shape, obstacle.spec)
+    receives = f"each device receives {format_bytes(obstacle.bytes)}"
+    if obstacle.is_random:
+        return Finding(
+            where,
+            f"With jax_threefry_partitionable=False, a device cannot make its own part of the random numbers here. So "
+            f"{receives}.",
+            "Leave that flag at its default, True. The random numbers will change.",
+        )
+    if obstacle.local_specs:
+        return Finding(
+            where,
+            f"XLA cannot partition the {obstacle.name} here along dimension {dims} of {array}. So it gathers the "
+            f"array, and {receives}.",
+            f"If the operation treats each part on its own, put it in a jax.shard_map, with the specs "
+            f"{', '.join(map(format_spec, obstacle.local_specs))} for its operands and results.",
+        )
+    fix = f"Keep dimension {dims} whole here, and split one that the operation does not cross."
     return Finding(
         where,
-        f"The {reshard.across} here runs across a dimension of {array} that is split. So the array is moved first, "
-        f"and each device receives {format_bytes(received)}.",
-        fix,
+        f"The {obstacle.name} here runs across a dimension of {array} that is split. So the array is moved first, "
+        f"and {receives}.",
+        f"{fix} One way, which was tried, is to give {_assignments(tried)}." if tried else fix,
     )
 
 
-def narrowed(reshard: Reshard, where: str, received: float, gather: Finding | None) -> Finding:
+def narrowed(array: Narrowed, where: str, received: float, gather: Finding | None) -> Finding:
     """`gather` is the finding for the constraint that gathers the array, if changing that was tried."""
-    array = notation(reshard.dtype, reshard.shape, reshard.before)
-    fix = f"Convert it to {reshard.narrowed_to} before it is gathered."
+    fix = f"Convert it to {array.to} before it is gathered."
     if gather:
         where = ", ".join(dict.fromkeys((gather.where, where)))
-        fix += f" One way, which was tried, is to constrain it to {format_spec(reshard.before)}, and let XLA gather it."
+        fix += f" One way, which was tried, is to constrain it to {format_spec(array.spec)}, and let XLA gather it."
     return Finding(
         where,
-        f"{array} is gathered, and only then converted to {reshard.narrowed_to}. Each device receives "
-        f"{format_bytes(received)} for it, and the conversion throws away half of that or more.",
+        f"{notation(array.dtype, array.shape, array.spec)} is gathered, and only then converted to {array.to}. Each "
+        f"device receives {format_bytes(received)} for it, and the conversion throws away half of that or more.",
         fix,
     )

@@ -1,13 +1,15 @@
-"""Changes of spec that may correct a mistake.
+"""Changes that may correct a mistake: the differences between a program and the plans that lie nearest to it.
 
-A mistake is a spec that is at odds with the rest of its program. So no proposal plans the program anew: it gives an
-array the spec that the others imply, swaps two of its dimensions' axes, or splits what its peers split.
+Each proposal is one difference, such as one line's constraint or one weight in all layers. The last resort is the
+fewest differences together that bring the traffic near the nearest plan's.
 """
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
+import os
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Literal
@@ -15,17 +17,24 @@ from typing import Literal
 from jax.extend.mlir import ir
 
 from workbench.programs import stablehlo
-from workbench.programs.diagnosis.editor import Editor, Edits, Site
-from workbench.programs.diagnosis.roles import Roles
+from workbench.programs.diagnosis.editor import Editor, Edits
+from workbench.programs.diagnosis.nearest import Planning, axes_in, wanted_spec
+from workbench.programs.diagnosis.sites import Site
 from workbench.programs.diagnosis.sketch import Sketch, sketch
+from workbench.programs.diagnosis.state import State
+from workbench.programs.planning.strategy import Strategy
 from workbench.programs.records import Spec
 from workbench.programs.source_lines import telling_frames
 
 MAX_GROUPS = 32  # of each kind, the largest first
-MAX_PLACEMENTS = 16  # of the axes that one array lacks
+MAX_MISSING = 12  # lines that are constrained one after another
 LARGE = 64 * 2**20  # an array that is whole on every device is suspect from here on, even among others that are
 FLOPS_PER_BYTE = 2000  # about what an H100 computes while it receives a byte
-Kind = Literal["constraint", "out_sharding", "result", "moments", "swapped", "replicated", "missing", "work"]
+NEAR_THE_PLAN = 1.25
+Kind = Literal[
+    "microbatches", "constraint", "moments", "result", "moved", "replicated", "missing", "repeated", "several"
+]
+Input = tuple[str, tuple[int, ...], Spec]  # an argument's path, shape and spec, though the program may not read it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,19 +44,24 @@ class Proposal:
     Attributes:
       changed: For each site that the user would change, its spec now and the proposed one.
       edits: Those, and whatever follows from them, such as the specs of the results that update an argument.
-      for_memory: Whether memory alone may justify it.
       followers: The changed sites that only follow another, as a momentum does its parameter.
+      parts: The proposals that it is made of, if its kind is "several".
     """
 
     kind: Kind
     changed: dict[Site, tuple[Spec, Spec]]
     edits: Edits
-    for_memory: bool = False
     followers: frozenset[Site] = frozenset()
+    parts: tuple["Proposal", ...] = ()
 
     @property
     def subjects(self) -> list[Site]:
         return [site for site in self.changed if site not in self.followers]
+
+    @property
+    def is_for_memory(self) -> bool:
+        """Whether memory alone may justify it."""
+        return self.kind in ("moments", "result", "replicated")
 
     @property
     def key(self) -> Hashable:
@@ -67,31 +81,51 @@ def _grouped(sites: Iterable[Site], key: Callable[[Site], Hashable]) -> list[tup
     return [tuple(group) for group in ranked[:MAX_GROUPS]]
 
 
+def _together(parts: Sequence[Proposal]) -> Proposal:
+    changed = {site: specs for part in parts for site, specs in part.changed.items()}
+    edits = {site: spec for part in parts for site, spec in part.edits.items()}
+    return Proposal("several", changed, edits, parts=tuple(parts)) if len(parts) != 1 else parts[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """The program under diagnosis. `on_sketch` is called for each sketch."""
+
+    editor: Editor
+    state: State
+    planning: Planning
+    inputs: Sequence[Input]
+    on_sketch: Callable[[], None]
+
+
 class Proposer:
     """Makes proposals for a program to which `fixes` have been applied.
 
     Attributes:
-      base: The fixes, with the constraints that Explicit axes imply left open, so that they follow any change.
+      base: The fixes, with the specs that Explicit axes imply left open, so that they follow any change.
       now: The sketch of that.
     """
 
-    def __init__(self, editor: Editor, roles: Roles, fixes: Edits, peak_bytes: float, on_sketch: Callable[[], None]):
-        self.editor = editor
-        self.roles = roles
-        self.peak_bytes = peak_bytes
-        self.fixes = fixes
-        self._on_sketch = on_sketch
-        self.implied = editor.of_kind("implied")
-        self.base: Edits = {**dict.fromkeys(self.implied + editor.results * bool(self.implied)), **fixes}
+    def __init__(self, subject: Subject, fixes: Edits, peak_bytes: float):
+        self._subject = subject
+        self._editor = editor = subject.editor
+        self._state = subject.state
+        self._roles = subject.planning.roles
+        self._peak_bytes = peak_bytes
+        self._fixed = {site for site, spec in fixes.items() if spec is not None}
+        self.base: Edits = {**dict.fromkeys(editor.derived), **fixes}
         self._sketches: dict[Hashable, Sketch] = {}
         self.now = self.sketch({})
+        self._constraints = editor.of_kind("constraint", "out_sharding")
+        moments = set(itertools.chain(*self._state.moments.values()))
+        self._arguments = [site for site in editor.arguments if site.spec and site not in moments]
 
     def sketch(self, edits: Edits, probed: Collection[Site] = ()) -> Sketch:
         key = frozenset(edits.items()), frozenset(probed)
         if key not in self._sketches:
-            self._on_sketch()
+            self._subject.on_sketch()
             try:
-                made = sketch(self.editor.edit({**self.base, **edits}, probed=set(probed)), self.editor.sizes)
+                made = sketch(self._editor.edit({**self.base, **edits}, probed=set(probed)), self._editor.sizes)
             except ir.MLIRError:
                 if not edits and not probed:
                     raise
@@ -100,187 +134,203 @@ class Proposer:
         return self._sketches[key]
 
     def spec(self, site: Site) -> Spec:
-        given = self.fixes.get(site, site.spec)
+        given = self.base.get(site, site.spec)
         return given or (self.now.results[site.number] if site.kind == "result" else ((),) * len(site.shape))
 
-    def ways(self, spec: Spec) -> int:
-        return stablehlo.ways(spec, self.editor.sizes)
+    def _ways(self, spec: Spec) -> int:
+        return stablehlo.ways(spec, self._editor.sizes)
 
-    def _held(self, sites: Iterable[Site]) -> float:
-        return sum(site.bytes / self.ways(self.spec(site)) for site in sites)
+    def _counts(self, sites: Iterable[Site]) -> bool:
+        return sum(site.bytes / self._ways(self.spec(site)) for site in sites) >= 0.01 * self._peak_bytes
 
     def _fits(self, site: Site, spec: Spec) -> bool:
-        is_plain = all(axis in self.editor.sizes for axes in spec for axis in axes)
-        return is_plain and all(size % self.ways((axes,)) == 0 for size, axes in zip(site.shape, spec))
+        """Returns whether the user could write a spec for an array. A part of an axis cannot be written."""
+        is_plain = len(spec) == len(site.shape) and axes_in(spec) <= set(self._editor.sizes)
+        return is_plain and all(size % self._ways((axes,)) == 0 for size, axes in zip(site.shape, spec))
 
-    def _propose(self, kind: Kind, specs: dict[Site, Spec], for_memory: bool = False) -> Proposal:
-        updates = {self.roles.updates[site]: spec for site, spec in specs.items() if site in self.roles.updates}
-        changed = {site: (self.spec(site), spec) for site, spec in specs.items()}
-        followers = frozenset(moment for site in specs for moment in self.roles.moments.get(site, ()))
-        new_specs = {
-            (site.shape, site.dtype, self.spec(site)): specs[site] for site in specs if site.kind == "argument"
-        }
-        copies = {  # a constraint that repeats an argument's spec, as on its gradient, was probably made from it
+    @functools.cached_property
+    def _plans(self) -> list[tuple[Strategy, bool]]:
+        closed = [site for site in self._constraints if not site.is_partly_open]
+        return self._subject.planning.nearest({site: self.spec(site) for site in self._arguments + closed})
+
+    @property
+    def _plan(self) -> Strategy:
+        return self._plans[0][0]
+
+    def _propose(self, kind: Kind, specs: dict[Site, Spec]) -> Proposal:
+        """An argument takes along its moments, its next value, and a constraint that repeats its spec."""
+        moments = ((site, moment) for site in specs for moment in self._state.moments.get(site, ()))
+        followers = {moment: specs[site] for site, moment in moments if self.spec(moment) == self.spec(site)}
+        specs = specs | followers
+        updates = {self._state.updates[site]: spec for site, spec in specs.items() if site in self._state.updates}
+        new_specs = {(site.array.names, self.spec(site)): specs[site] for site in specs if site.kind == "argument"}
+        copies = {
             site: new_specs[likeness]
-            for site in self.editor.of_kind("constraint")
-            if (likeness := (site.shape, site.dtype, self.spec(site))) in new_specs
+            for site in self._editor.of_kind("constraint")
+            if (likeness := (site.array.names, self.spec(site))) in new_specs and self._roles.is_weight(site.array)
         }
-        return Proposal(kind, changed, copies | specs | updates, for_memory, followers)
+        changed = {site: (self.spec(site), spec) for site, spec in specs.items()}
+        return Proposal(kind, changed, copies | specs | updates, frozenset(followers))
 
-    def all(self) -> Iterator[Proposal]:
-        yield from self._constraints()
-        yield from self._results()
-        yield from self._moments()
-        yield from self._swapped()
-        yield from self._replicated_weights()
-        yield from self._missing_constraints()
-        yield from self._replicated_work()
+    def _wanted(self, plan: Strategy, sites: Iterable[Site]) -> dict[Site, Spec]:
+        wanted = {site: wanted_spec(plan, site.array, self.spec(site)) for site in sites if site not in self._fixed}
+        return {site: spec for site, spec in wanted.items() if spec != self.spec(site) and self._fits(site, spec)}
 
-    def _constraints(self) -> Iterator[Proposal]:
+    def _likeness(self, site: Site) -> Hashable:
+        """The same weight in each of several layers has the same path, but for a number."""
+        return re.sub(r"\d+", "", site.name), site.shape, self.spec(site)
+
+    def _argument_changes(self, plan: Strategy) -> Iterator[Proposal]:
+        """Weights that only lack an axis make one proposal, since each compile takes time."""
+        wanted = self._wanted(plan, self._arguments)
+        lacking: dict[Site, Spec] = {}
+        for group in _grouped(wanted, self._likeness):
+            specs, array, now = {site: wanted[site] for site in group}, group[0].array, self.spec(group[0])
+            if self._subject.planning.unsplits_the_batch(array, now, wanted[group[0]]):
+                continue
+            if axes_in(wanted[group[0]]) == axes_in(now):
+                yield self._propose("moved", specs)
+            elif not self._roles.is_weight(array):
+                yield self._propose("repeated" if any(now) else "replicated", specs)
+            elif self._counts(group):
+                lacking |= specs
+        if lacking:
+            yield self._propose("replicated", lacking)
+
+    def _constraint_groups(self, sites: Collection[Site]) -> list[tuple[Site, ...]]:
         """The copies of a constraint in the backward pass have its traceback. One mistake may be on several lines."""
-        sites = [site for site in self.editor.of_kind("constraint") if site not in self.fixes]
         by_call = _grouped(sites, lambda site: (tuple(telling_frames(site.traceback)), site.spec, site.shape))
-        by_line = _grouped(sites, lambda site: (self.editor.blame(site.traceback), site.spec))
-        for group in dict.fromkeys(by_call + by_line + _grouped(sites, lambda site: site.spec)):
+        by_line = _grouped(sites, lambda site: (self._editor.blame(site.traceback), site.spec))
+        return list(dict.fromkeys(by_call + by_line + _grouped(sites, lambda site: site.spec)))
+
+    def _constraint_changes(self, plan: Strategy) -> dict[Site, Spec]:
+        """A constraint on a weight may be meant to gather it, which the plan leaves to the compiler."""
+        return self._wanted(plan, (site for site in self._constraints if not self._roles.is_weight(site.array)))
+
+    def _implied_by_neighbours(self) -> Iterator[Proposal]:
+        """Gives a constraint the spec that it would have if it were left out."""
+        sites = [site for site in self._constraints if site not in self._fixed]
+        for group in self._constraint_groups(sites):
             inferred = self.sketch({}, probed=group).probed
             options = dict.fromkeys(inferred[site.number] for site in group if site.number in inferred)
             for spec in itertools.islice(options, 2):
                 if spec != group[0].spec and all(self._fits(site, spec) for site in group):
                     yield self._propose("constraint", dict.fromkeys(group, spec))
 
-    def out_sharding(self) -> Proposal | None:
-        """Under Explicit axes, blames the first spec that differs from what its operands give."""
-        inferred = self.sketch({}, probed=self.implied)
-        open_sites = [site for site in self.implied + self.editor.results if site not in self.fixes]
-        for site in open_sites:
-            spec = inferred.results[site.number] if site.kind == "result" else inferred.probed.get(site.number)
-            is_chosen = site.kind == "result" or site.name.endswith(("dot_general", "gather", "reshape", "scatter-add"))
-            if is_chosen and spec and site.spec and self.ways(spec) >= self.ways(site.spec) and spec != site.spec:
-                kind: Kind = "result" if site.kind == "result" else "out_sharding"
-                return Proposal(kind, {site: (site.spec, spec)}, {site: spec}, for_memory=True)
-        return None
-
-    def _results(self) -> Iterator[Proposal]:
-        results = [site for site in self.editor.results if site not in self.fixes]
-        inferred = self.sketch(dict.fromkeys(results)).results
-        wanted = {site: inferred[site.number] for site in results}
-        wanted |= {result: self.spec(argument) for argument, result in self.roles.updates.items() if result in wanted}
-        now = {site: self.now.results[site.number] for site in results}
-        split_more = {
-            site: spec
-            for site, spec in wanted.items()
-            if self.ways(spec) > self.ways(now[site]) and self._fits(site, spec) and self._counts([site])
-        }
-        if split_more:
-            yield self._propose("result", split_more, for_memory=True)
-        whole_shapes = {site.shape for site in self.editor.arguments if self.ways(self.spec(site)) == 1}
-        whole = [site for site in results if self.ways(wanted[site]) == 1 and site.shape not in whole_shapes]
-        groups = _grouped((site for site in whole if site.bytes >= LARGE), self._likeness)
-        yield from self._split_further("result", groups, list(self.editor.sizes))
-
-    def _counts(self, sites: Iterable[Site]) -> bool:
-        return self._held(sites) >= 0.01 * self.peak_bytes
+    def _missing_constraints(self, plan: Strategy, edits: Edits, is_sparing: bool) -> Iterator[Proposal]:
+        """Constrains the products that lose a split. If it `is_sparing`, it looks again after each line."""
+        products = [
+            site
+            for site in self._editor.of_kind("product")
+            if site not in self._fixed and not self._roles.is_weight(site.array) and any(plan.spec(site.array.names))
+        ]
+        wanted = {site: plan.spec(site.array.names) for site in products}
+        changed: dict[Site, tuple[Spec, Spec]] = {}
+        for _ in range(MAX_MISSING if is_sparing else 1):
+            left = [site for site in products if site not in changed]
+            inferred = self.sketch({**edits, **{site: wanted[site] for site in changed}}, left).probed if left else {}
+            now = {site: inferred.get(site.number, wanted[site]) for site in left}
+            lost = [site for site in left if any(set(a) - set(b) for a, b in zip(wanted[site], now[site]))]
+            if not lost:
+                break
+            line = self._editor.blame(lost[0].traceback)
+            on_the_line = [site for site in left if self._editor.blame(site.traceback) == line]
+            changed |= {site: (now[site], wanted[site]) for site in (on_the_line if is_sparing else lost + left)}
+        if changed:
+            yield Proposal("missing", changed, {site: wanted[site] for site in changed})
 
     def _moments(self) -> Iterator[Proposal]:
         """A momentum is as its parameter is, unless it is split further, as in ZeRO-1."""
         specs = {
             moment: self.spec(parameter)
-            for parameter, moments in self.roles.moments.items()
+            for parameter, moments in self._state.moments.items()
             for moment in moments
             if self.spec(moment) != self.spec(parameter)
-            and self.ways(self.spec(moment)) <= self.ways(self.spec(parameter))
+            and self._ways(self.spec(moment)) <= self._ways(self.spec(parameter))
         }
         if specs:
-            yield self._propose("moments", specs, for_memory=True)
+            yield self._propose("moments", specs)
 
-    def _likeness(self, site: Site) -> Hashable:
-        """The same weight in each of several layers has the same path, but for a number."""
-        return re.sub(r"\d+", "", site.name), site.shape, self.spec(site)
+    def _split_anyhow(self, site: Site) -> Spec:
+        """Returns the spec that FSDP over all axes would store an array with, whatever it is."""
+        plan = dataclasses.replace(self._plan, sizes=self._editor.sizes, storing=tuple(self._editor.sizes))
+        if self._roles.is_weight(site.array):
+            return plan.stored(site.array)
+        free = [dim for dim, name in enumerate(site.array.names) if name and not name.is_scanned]
+        dims = [dim for dim in free if site.shape[dim] % plan.ways(plan.storing or ()) == 0][:1]
+        return tuple(plan.axes(*plan.jobs.values()) * (dim in dims) for dim in range(len(site.shape)))
 
-    def _argument_groups(self, sites: Iterable[Site]) -> list[tuple[Site, ...]]:
-        moments = set(itertools.chain(*self.roles.moments.values()))
-        return _grouped((site for site in sites if site not in moments and site not in self.fixes), self._likeness)
+    def _large_copies(self) -> Iterator[Proposal]:
+        """If no weight is split, only a large one is suspect, and none under ZeRO-1."""
+        is_zero_1 = any(self._ways(self.spec(site)) > 1 for site in self._state.updates)
+        whole = (site for site in self._arguments if self._ways(self.spec(site)) == 1 and site not in self._fixed)
+        large = [site for site in whole if site.bytes >= LARGE and not (is_zero_1 and site in self._state.updates)]
+        if specs := {site: spec for site in large if any(spec := self._split_anyhow(site))}:
+            yield self._propose("replicated", specs)
 
-    def _with_moments(self, group: Sequence[Site]) -> list[Site]:
-        moments = (moment for site in group for moment in self.roles.moments.get(site, ()))
-        return [*group, *(moment for moment in moments if self.spec(moment) == self.spec(group[0]))]
+    def _like_an_input(self, site: Site) -> Spec | None:
+        """Returns the spec of the argument that has a result's shape, and whose path ends most like its own."""
+        alike = [(path, spec) for path, shape, spec in self._subject.inputs if shape == site.shape]
+        best = max(alike, key=lambda pair: len(os.path.commonprefix([pair[0][::-1], site.name[::-1]])), default=None)
+        return best and best[1]
 
-    def _swapped(self) -> Iterator[Proposal]:
-        groups = self._argument_groups(site for site in self.editor.arguments if self.ways(self.spec(site)) > 1)
-        singles = [(site,) for group in groups if len(group) > 1 for site in group][:MAX_GROUPS]
-        for group in groups + singles:
-            spec = self.spec(group[0])
-            for first, second in itertools.combinations(range(len(spec)), 2):
-                swapped = tuple(spec[{first: second, second: first}.get(dim, dim)] for dim in range(len(spec)))
-                if swapped != spec and self._fits(group[0], swapped):
-                    yield self._propose("swapped", dict.fromkeys(self._with_moments(group), swapped))
-
-    def _best_split(self, sites: Sequence[Site], spec: Spec, axes: Iterable[str]) -> Spec:
-        """Adds those of `axes` that `spec` lacks, and that fit, where they cost least. Ties go to long dimensions."""
-        missing = [axis for axis in axes if self.editor.sizes[axis] > 1 and not any(axis in used for used in spec)]
-        dims = sorted(range(len(spec)), key=lambda dim: -sites[0].shape[dim] // self.ways((spec[dim],)))
-        options = [
-            tuple(used + tuple(axis for axis, at in zip(missing, places) if at == dim) for dim, used in enumerate(spec))
-            for places in itertools.product([*dims, None], repeat=len(missing))
-        ]
-        fitting = [option for option in options if self._fits(sites[0], option)]
-        most = max(map(self.ways, fitting), default=1)
-        finest = [option for option in fitting if self.ways(option) == most][:MAX_PLACEMENTS]
-        if len(finest) < 2:
-            return next(iter(finest), spec)
-        proposals = [self._propose("work", dict.fromkeys(sites, option)) for option in finest]
-        costs = [cost(self.sketch(proposal.edits)) for proposal in proposals]
-        return finest[costs.index(min(costs))]
-
-    def _split_further(self, kind: Kind, groups: Iterable[Sequence[Site]], axes: Sequence[str]) -> Iterator[Proposal]:
-        """Yields one proposal for all the groups, since each compile takes time."""
-        specs: dict[Site, Spec] = {}
-        for sites in map(self._with_moments, groups):
-            now = self.spec(sites[0])
-            if self._counts(sites) and (spec := self._best_split(sites, now, axes)) != now:
-                specs |= dict.fromkeys(sites, spec)
+    def _results(self) -> Iterator[Proposal]:
+        """A result is split as the argument that it updates, as it is computed, or else as an argument like it."""
+        results = [site for site in self._editor.results if site not in self._fixed and self._counts([site])]
+        inferred = self.sketch(dict.fromkeys(results)).results
+        updated = {result: self.spec(argument) for argument, result in self._state.updates.items()}
+        specs = {}
+        for site in results:
+            spec = updated.get(site, inferred[site.number])
+            if not any(spec) and site not in updated:
+                spec = self._like_an_input(site) or (self._split_anyhow(site) if site.bytes >= LARGE else spec)
+            if self._ways(spec) > self._ways(self.now.results[site.number]) and self._fits(site, spec):
+                specs[site] = spec
         if specs:
-            yield self._propose(kind, specs, for_memory=True)
+            yield self._propose("result", specs)
 
-    def _replicated_weights(self) -> Iterator[Proposal]:
-        """A weight should be split along the axes that split other weights. If none do, only a large one is suspect."""
-        weights = [*self.roles.moments, *self.roles.gathered]
-        used = {axis for site in weights if self.ways(self.spec(site)) > 1 for axes in self.spec(site) for axis in axes}
-        whole = [site for site in self.editor.arguments if self.ways(self.spec(site)) == 1]
-        if used:
-            groups = self._argument_groups(dict.fromkeys(weights + whole))
-            yield from self._split_further("replicated", groups, [axis for axis in self.editor.sizes if axis in used])
-            return
-        is_zero_1 = any(self.ways(self.spec(site)) > 1 for site in self.roles.updates)
-        large = [site for site in whole if site.bytes >= LARGE and not (is_zero_1 and site in self.roles.updates)]
-        yield from self._split_further("replicated", self._argument_groups(large), list(self.editor.sizes))
+    def single_changes(self) -> Iterator[Proposal]:
+        if reshapes := [site for site in self._editor.of_kind("reshape") if site not in self._fixed]:
+            yield self._propose("microbatches", {site: self.spec(site) for site in reshapes})
+        yield from self._implied_by_neighbours()
+        yield from self._results()
+        yield from self._moments()
+        yield from self._large_copies()
+        for plan in (plan for plan, is_nearest in self._plans if is_nearest):
+            yield from self._argument_changes(plan)
+            wanted = self._constraint_changes(plan)
+            for group in self._constraint_groups(wanted):
+                yield self._propose("constraint", {site: wanted[site] for site in group})
+        yield from self._missing_constraints(self._plan, {}, is_sparing=True)
+        yield from self._missing_constraints(self._plan, {}, is_sparing=False)
+        for plan in (plan for plan, is_nearest in self._plans if not is_nearest):
+            yield from self._towards_another_plan(plan)
 
-    def _missing_constraints(self) -> Iterator[Proposal]:
-        """Where a product has lost the split of the batch that it is computed from, gives that back."""
-        inputs = (site for site in self.editor.arguments if site not in self.roles.updates)
-        batches = {(site.shape[0], self.spec(site)[0]) for site in inputs if site.shape and self.spec(site)[0]}
-        products = [site for site in self.editor.of_kind("product") if site not in self.fixes]
-        if not batches or not products or self.implied:
-            return
-        inferred = self.sketch({}, probed=products).probed
-        for rows, axes in batches:
-            changed = {
-                site: (now, (axes, *(tuple(axis for axis in used if axis not in axes) for used in now[1:])))
-                for site in products
-                if site.shape[:1] == (rows,) and (now := inferred.get(site.number)) and not now[0]
-            }
-            if changed:
-                yield Proposal("missing", changed, {site: spec for site, (_, spec) in changed.items()})
+    def _towards_another_plan(self, plan: Strategy) -> Iterator[Proposal]:
+        """A plan that is farther off gives axes other jobs. That is the user's choice, unless devices repeat work."""
+        for each in self._argument_changes(plan):
+            if each.kind == "moved":
+                yield each
+            elif not self._roles.is_weight(each.subjects[0].array):
+                yield dataclasses.replace(each, kind="repeated")
+        for each in self._missing_constraints(plan, {}, is_sparing=False):
+            yield dataclasses.replace(each, kind="repeated")
 
-    def _replicated_work(self) -> Iterator[Proposal]:
-        """Where devices repeat one another's products, splits an argument that is no state, or a product."""
-        if self.now.repeated_flops < 0.2 * self.now.flops:
-            return
-        inputs = self._argument_groups(site for site in self.editor.arguments if site not in self.roles.updates)
-        products = _grouped(self.editor.of_kind("product"), lambda site: (site.traceback, site.shape))
-        inferred = self.sketch({}, probed=self.editor.of_kind("product")).probed
-        for group in inputs + products:
-            now = inferred.get(group[0].number) if group[0].kind == "product" else self.spec(group[0])
-            if now and self._fits(group[0], now) and (spec := self._best_split(group, now, self.editor.sizes)) != now:
-                changed = dict.fromkeys(group, (now, spec))
-                yield Proposal("work", changed, dict.fromkeys(group, spec))
+    def whole_plan(self) -> Proposal:
+        """Returns all the differences from the nearest plan."""
+        parts = list(self._argument_changes(self._plan))
+        wanted = self._constraint_changes(self._plan)
+        for group in _grouped(wanted, lambda site: (self._editor.blame(site.traceback), site.spec)):
+            parts.append(self._propose("constraint", {site: wanted[site] for site in group}))
+        return _together([*parts, *self._missing_constraints(self._plan, _together(parts).edits, False)])
+
+    def fewest_changes(self) -> Proposal:
+        """Returns the whole plan, less the differences without which its traffic and work stay within a quarter."""
+        whole = self.whole_plan()
+        planned, parts = self.sketch(whole.edits), list(whole.parts or [whole])
+        for part in parts[::-1] if len(parts) > 1 else ():
+            others = [other for other in parts if other is not part]
+            made = self.sketch(_together(others).edits)
+            if made.traffic <= NEAR_THE_PLAN * planned.traffic and made.flops <= NEAR_THE_PLAN * planned.flops:
+                parts = others
+        return _together(parts)

@@ -26,28 +26,6 @@ _PASSES = (
 )
 _RESHARDS = ("sdy.all_gather", "sdy.all_to_all", "sdy.collective_permute")
 _SUMS = ("sdy.all_reduce", "sdy.reduce_scatter")
-# Operations that need whole dimensions, by the names that users know.
-_ACROSS = {
-    "dynamic_slice": "slice",
-    "dynamic_update_slice": "update of a slice",
-    "slice": "slice",
-    "concatenate": "concatenation",
-    "pad": "padding",
-    "reverse": "reversal",
-    "sort": "sort",
-    "reshape": "reshape",
-    "reduce_window": "windowed or cumulative reduction",
-    "fft": "Fourier transform",
-    "top_k": "top-k",
-    "composite": "operation",
-    "cholesky": "factorisation",
-    "triangular_solve": "solve",
-    "custom_call": "kernel",
-    "gather": "indexing",
-}
-_SHIFT_IN_PLACE = tuple(
-    f"stablehlo.{name}" for name in ("reverse", "reduce_window", "concatenate", "slice", "pad", "custom_call")
-)
 
 
 def _final_uses(value: Any, functions: Mapping[str, Any], calls: tuple[Any, ...] = ()) -> Iterator[Any]:
@@ -82,23 +60,20 @@ def find_narrowing(gather: Any, functions: Mapping[str, Any]) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Reshard:
-    """An array that changes its spec.
+class Narrowed:
+    """A gathered array that all its uses convert to the smaller dtype `to`. `traceback` is theirs.
 
     Attributes:
+      spec: The one before the gather.
       bytes: What a device receives, with loops multiplied out.
-      across: The operation that needs it whole, if that is the cause, and then `traceback` is that operation's.
-      narrowed_to: The smaller dtype that all its uses convert a gathered array to, and then `traceback` is theirs.
     """
 
     shape: tuple[int, ...]
     dtype: str
-    before: Spec
-    after: Spec
+    spec: Spec
     bytes: float
     traceback: Traceback
-    across: str = ""
-    narrowed_to: str = ""
+    to: str
 
 
 @dataclasses.dataclass
@@ -106,7 +81,6 @@ class Sketch:
     """One device's share.
 
     Attributes:
-      repeated_flops: The part of `flops` that an even share of each product would save.
       held: The bytes of the arguments and results.
       probed: The inferred spec of each probed site, by its number.
       results: The spec of each result.
@@ -114,40 +88,14 @@ class Sketch:
 
     traffic: float = 0
     flops: float = 0
-    repeated_flops: float = 0
     held: float = 0
-    reshards: list[Reshard] = dataclasses.field(default_factory=list)
+    narrowed: list[Narrowed] = dataclasses.field(default_factory=list)
     probed: dict[int, Spec] = dataclasses.field(default_factory=dict)
     results: list[Spec] = dataclasses.field(default_factory=list)
 
 
 def _users(value: Any) -> list[Any]:
     return [use.owner.operation for use in value.uses]
-
-
-def _consumers(op: Any, through: tuple[str, ...]) -> Iterator[Any]:
-    for user in _users(op.results[0]):
-        yield from _consumers(user, through) if user.name in through and len(user.results) == 1 else [user]
-
-
-def _needs_whole(op: Any) -> bool:
-    is_lookup = op.name == "stablehlo.gather" and len(shape_of(op.operands[0])) == 2  # as in a table of embeddings
-    return op.name.partition(".")[2] in _ACROSS and not is_lookup
-
-
-def _crossed(op: Any, operand: Any) -> list[tuple[int, tuple[str, ...]]]:
-    """Returns the dimensions of `operand` that `op` may run across, with their axes."""
-    dims = list(enumerate(spec_of(operand)))
-    if op.name == "stablehlo.reverse":
-        return [dims[dim] for dim in op.attributes["dimensions"]]
-    if op.name == "stablehlo.reduce_window":
-        return [dim for dim, window in zip(dims, op.attributes["window_dimensions"]) if window > 1]
-    if op.name == "stablehlo.custom_call":  # such as a factorisation, whose leading dimensions stack matrices
-        return dims[-2:]
-    if op.name.partition(".")[2] not in ("slice", "dynamic_slice", "dynamic_update_slice", "concatenate", "pad"):
-        return dims
-    shapes = [shape for shape in map(shape_of, (*op.operands, *op.results)) if len(shape) == len(dims)]
-    return [(dim, axes) for dim, axes in dims if len({shape[dim] for shape in shapes}) > 1]
 
 
 class _Sketcher:
@@ -178,8 +126,9 @@ class _Sketcher:
                 self.sketch.traffic += runs * self._summed_bytes(op)
             elif name == "stablehlo.dot_general":
                 self._add_product(op, runs)
-            elif name in _SHIFT_IN_PLACE and op.operands:
-                self._add_crossing(op, calls)
+            elif name == "stablehlo.convolution":
+                work = 2 * self.share(op.results[0]) / itemsize(dtype_of(op.results[0]))
+                self.sketch.flops += runs * work * math.prod(shape_of(op.operands[1])[:-1])
             elif name == "stablehlo.optimization_barrier" and PROBE in op.attributes:
                 self.sketch.probed.setdefault(op.attributes[PROBE].value, spec_of(op.results[0]))
 
@@ -187,22 +136,13 @@ class _Sketcher:
         """No edit changes what is inside a `shard_map`, but a gather there may be narrowed."""
         for inner in stablehlo.walk(op):
             if inner.name == "stablehlo.all_gather" and (narrowing := find_narrowing(inner, self.functions)):
-                (value,) = inner.results
-                size = runs * self.share(value, ())
-                traceback = _traceback(inner, calls)
-                narrow = dtype_of(narrowing.results[0])
-                self.sketch.reshards.append(
-                    Reshard(shape_of(value), dtype_of(value), (), (), size, traceback, "", narrow)
+                self._add_narrowed(
+                    inner.results[0], (), runs * self.share(inner.results[0], ()), inner, narrowing, calls
                 )
 
-    def _add_crossing(self, op: Any, calls: tuple[Any, ...]) -> None:
-        """Shardy leaves these split. What that costs is the partitioner's choice, which the compiled program shows."""
-        value = op.operands[0]
-        crossed = [dim for dim, axes in _crossed(op, value) if axes]
-        if crossed:
-            whole = tuple(() if dim in crossed else axes for dim, axes in enumerate(spec_of(value)))
-            described = (shape_of(value), dtype_of(value), spec_of(value), whole, self.share(value))
-            self.sketch.reshards.append(Reshard(*described, _traceback(op, calls), _ACROSS[op.name.partition(".")[2]]))
+    def _add_narrowed(self, value: Any, spec: Spec, size: float, blamed: Any, narrowing: Any, calls: tuple) -> None:
+        described = (shape_of(value), dtype_of(value), spec, size, _traceback(blamed, calls))
+        self.sketch.narrowed.append(Narrowed(*described, dtype_of(narrowing.results[0])))
 
     def _summed_bytes(self, op: Any) -> float:
         axes = re.findall(r'"([^"]*)"', str(op.attributes["reduction_axes"])) if op.name == "sdy.all_reduce" else []
@@ -216,23 +156,15 @@ class _Sketcher:
         contracted = [int(dim) for dim in re.findall(r"\d+", numbers[1] if numbers else "")]
         splits = tuple(spec_of(left)[dim] for dim in contracted) + spec_of(result)
         whole = 2 * math.prod(shape_of(result)) * math.prod(shape_of(left)[dim] for dim in contracted)
-        own = runs * whole / stablehlo.ways(splits, self.sizes)
-        self.sketch.flops += own
-        self.sketch.repeated_flops += own - runs * whole / math.prod(self.sizes.values())
+        self.sketch.flops += runs * whole / stablehlo.ways(splits, self.sizes)
 
     def _add_reshard(self, op: Any, runs: int, calls: tuple[Any, ...]) -> None:
         before, (after,) = op.operands[0], op.results
         is_gather = op.name == "sdy.all_gather"
         received = runs * (self.share(after) - is_gather * self.share(before))
         self.sketch.traffic += received
-        described = (shape_of(after), dtype_of(after), spec_of(before), spec_of(after), received)
-        cause = next(filter(_needs_whole, _consumers(op, (*_RESHARDS, "sdy.all_slice"))), None)
-        if cause is not None and not all(spec_of(after)[dim] == axes for dim, axes in _crossed(cause, before)):
-            across = _ACROSS[cause.name.partition(".")[2]]
-            self.sketch.reshards.append(Reshard(*described, _traceback(cause, calls), across))
-        elif is_gather and (narrowing := find_narrowing(op, self.functions)):
-            narrow = dtype_of(narrowing.results[0])
-            self.sketch.reshards.append(Reshard(*described, _traceback(narrowing, calls), "", narrow))
+        if is_gather and (narrowing := find_narrowing(op, self.functions)):
+            self._add_narrowed(after, spec_of(before), received, narrowing, narrowing, calls)
 
 
 def _traceback(op: Any, calls: tuple[Any, ...]) -> Traceback:

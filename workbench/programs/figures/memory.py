@@ -26,6 +26,8 @@ def _draw_curve(axes: Any, report: Report) -> None:
     axes.plot(along[curve.argmax() : curve.argmax() + 2].mean(), curve.max(), "v", color=style.RED, label="the peak")
     if report.peak_bytes:
         axes.axhline(report.peak_bytes / scale, color="black", linestyle="--", linewidth=1, label="the compiler's plan")
+    if report.capacity and report.capacity < 1.1 * top:
+        axes.axhline(report.capacity / scale, color=style.RED, linewidth=1, label="the chip's memory")
     labelled = set()
     for start, end, phase in use.loops:
         label = None if phase in labelled else f"a {phase} loop".replace("  ", " ")
@@ -57,7 +59,10 @@ def draw_memory(report: Report) -> Figure:
     heights = [2.5, 0.3 * len(rows) + 0.8]
     peak = report.peak_bytes or max(report.memory_use.curve)
     notes = ["Shapes are one device's. Blue is an argument, green forward, and orange backward."]
-    with new_figure(f"Memory peaks at {size_text(peak)} on each device", sum(heights), notes) as figure:
+    title = f"Memory peaks at {size_text(peak)} on each device"
+    if report.fits is not None:
+        title += f", and {'fits' if report.fits else 'does not fit'} in {size_text(report.capacity)}"
+    with new_figure(title, sum(heights), notes) as figure:
         upper, lower = (part.subplots() for part in style.stack(figure, heights))
         _draw_curve(upper, report)
         unit, scale = style.byte_unit(max((size for _, size, _ in rows), default=1))

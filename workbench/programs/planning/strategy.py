@@ -25,6 +25,7 @@ class Strategy:
       sizes, jobs: Each mesh axis's size, and its job among `JOBS`.
       tensor: The names of weights that tensor parallelism splits.
       given: The axes that the user has put on each name of a weight, by the set of that weight's names.
+      storing: The axes over which weights are stored, if their jobs are not to decide that.
     """
 
     roles: Roles
@@ -32,6 +33,7 @@ class Strategy:
     jobs: Mapping[str, str]
     tensor: tuple[Name, ...] = ()
     given: Mapping[frozenset, Sequence[tuple[Name | None, Axes]]] = dataclasses.field(default_factory=dict)
+    storing: Axes | None = None
 
     def axes(self, *jobs: str) -> Axes:
         return tuple(axis for axis, job in self.jobs.items() if job in jobs and self.sizes[axis] > 1)
@@ -72,7 +74,8 @@ class Strategy:
         free = [dim for dim, name in enumerate(array.names) if name and not name.is_scanned]
         if len(free) < 2 and array.bytes < _LARGE_VECTOR_BYTES:
             return tuple(spec)
-        spare = tuple(axis for axis in self.axes("fsdp", "expert", "sequence") if not any(axis in own for own in spec))
+        storing = self.axes("fsdp", "expert", "sequence") if self.storing is None else self.storing
+        spare = tuple(axis for axis in storing if not any(axis in own for own in spec))
 
         def fitting(dim: int) -> Axes:
             return self._dividing(array.shape[dim] // self.ways(spec[dim]), spare)

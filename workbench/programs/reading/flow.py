@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from workbench.programs.reading import splits
@@ -13,6 +13,7 @@ from workbench.programs.reading.splits import Splits, axes_along, groups_of
 from workbench.programs.reading.work import is_product
 from workbench.programs.records import KINDS, Moved, Spec
 
+_MOST_PASSES = 4
 _PASSED_ON = ("opt-barrier", "add-dependency", "domain")
 _MOVES = frozenset(("bitcast", "convert", "copy", "dynamic-slice", "pad", "reshape", "slice", "transpose", "broadcast"))
 _MIXES = frozenset(("reduce", "reduce-window", "gather", "sort", "custom-call", "dot", "convolution"))
@@ -35,20 +36,30 @@ class Value(NamedTuple):
       gradients: The collectives of the backward pass that reach it so, each as its name and an operand's number.
       is_own: Whether it depends on the device's number, as the offset of a device's own slice does.
       is_overwritten: Whether a part of it has been written in place, as in a cache.
+      varying: The mesh axes along which devices may hold different values. Its spec is known if `splits` has them all.
+      is_filled_in: Whether it is only a broadcast or a constant, which looks the same whether it is a shard or whole.
     """
 
     splits: Splits = ()
+    varying: frozenset[str] = frozenset()
+    is_filled_in: bool = False
     argument: int | None = None
     terms: frozenset[int] = frozenset()
     gradients: frozenset[tuple[str, int]] = frozenset()
     is_own: bool = False
     is_overwritten: bool = False
 
+    def is_explained_by(self, known: Splits, summed: Collection[str] = ()) -> bool:
+        """Returns whether the `known` splits, and partial sums along `summed`, are all that sets devices apart."""
+        return not self.is_filled_in and self.varying <= {*summed, *(split.axis for split in known)}
+
 
 def _either(first: Value, second: Value) -> Value:
     """Returns what holds of a value that is `first` in one pass of a loop, or in one branch, and else `second`."""
     return Value(
         splits.merge(first.splits, second.splits),
+        first.varying | second.varying,
+        first.is_filled_in and second.is_filled_in,
         first.argument if first.argument == second.argument else None,
         first.terms | second.terms,
         first.gradients | second.gradients,
@@ -69,8 +80,10 @@ class Flow:
         self._module = module
         self._sizes = {axis: size for axis, size in sizes.items() if size > 1}
         self.sizes = sizes
+        self._unknown = Value(varying=frozenset(self._sizes))
         self._arguments = arguments
         self._moved: dict[str, list[tuple[Value, Array, Splits | None, Splits | None]]] = {}
+        self._axes: dict[str, Mapping[str, int]] = {}  # of each collective
         self._multiplied: set[int] = set()  # the arguments that are operands of products
         self.values: dict[str, Tree] = {}
         entry = module.computations[module.entry]
@@ -80,13 +93,15 @@ class Flow:
 
     def _argument(self, number: int, shape: Tree) -> Tree:
         if isinstance(shape, list):
-            return map_leaves(lambda _: Value(), shape)
-        spec = self._arguments[number].spec or ()
+            return map_leaves(lambda _: self._unknown, shape)
+        if (spec := self._arguments[number].spec) is None:
+            return self._unknown._replace(argument=number, terms=frozenset([number]))
         by_dim = (
             splits.along(dim, run, {axis: self._sizes[axis] for axis in axes if axis in self._sizes})
             for dim, (axes, run) in enumerate(zip(spec, shape.shape))
         )
-        return Value(splits.merge(*by_dim), number, frozenset([number]))
+        known = splits.merge(*by_dim)
+        return Value(known, frozenset(split.axis for split in known), False, number, frozenset([number]))
 
     def _run(self, body: Computation, inputs: Sequence[Tree]) -> Tree:
         for op in body.values():
@@ -102,7 +117,7 @@ class Flow:
             return operands
         if op.opcode == "get-tuple-element":
             is_listed = isinstance(operands[0], list) and not body[op.operands[0]].opcode.endswith("-start")
-            return operands[0][op.index] if is_listed else map_leaves(lambda _: Value(), op.shape)
+            return operands[0][op.index] if is_listed else map_leaves(lambda _: self._unknown, op.shape)
         if op.opcode in _PASSED_ON or op.opcode.endswith(("-done", "-update")):
             return operands[0]
         if op.kind == "while":
@@ -120,14 +135,30 @@ class Flow:
             return self._collective(op, values, arrays)
         return map_leaves(lambda result: self._computed(op, values, arrays, result), op.output)
 
-    def _loop(self, body: Computation, first: Tree) -> Tree:
-        """The body runs again only if its first pass showed that the state changes its name or its split."""
-        state = map_leaves(_either, first, self._run(body, [first]))
-        if all(old[:2] == new[:2] for old, new in zip(leaves(first), leaves(state))):
-            return state
-        return map_leaves(_either, state, self._run(body, [state]))
+    def _loop(self, body: Computation, state: Tree) -> Tree:
+        """The body runs again for as long as a pass changes the state's name or what is known of its split."""
+        for _ in range(_MOST_PASSES):
+            before, state = state, map_leaves(_either, state, self._run(body, [state]))
+            if all(old[:4] == new[:4] for old, new in zip(leaves(before), leaves(state))):
+                break
+        return state
+
+    def _sliced(self, values: list[Value], operand: Array, result: Array, carried: Splits) -> tuple[Splits, frozenset]:
+        """Returns the splits and the varying axes of a dynamic slice, which may be a device's own part."""
+        # One entry of a device's own part, such as a layer of its pipeline stage, is no part of a larger array.
+        carried = tuple(s for s in carried if not result.shape[s.dim] == 1 < operand.shape[s.dim])
+        varying = values[0].varying
+        for dim, offset in enumerate(values[1:]):
+            unused = {axis: size for axis, size in self._sizes.items() if all(s.axis != axis for s in carried)}
+            parts = splits.own_parts(dim, operand, result, unused) if offset.is_own else []
+            carried += next(iter(parts), ())
+            is_certain = len(parts) == 1 and result.dtype[0] not in "su"  # or it may be from a table of offsets
+            varying |= {split.axis for split in parts[0]} if is_certain else offset.varying
+        return carried, varying
 
     def _computed(self, op: Instruction, values: list[Value], arrays: list[Array], result: Array) -> Value:
+        if op.opcode in ("partition-id", "replica-id"):
+            return self._unknown._replace(is_own=True)
         carried = splits.merge(
             *(
                 splits.carry(op, number, value.splits, array, result)
@@ -137,50 +168,59 @@ class Flow:
         )
         if is_product(op):
             self._multiplied.update(value.argument for value in values if value.argument is not None)
-        is_own = op.opcode in ("partition-id", "replica-id") or any(value.is_own for value in values)
-        is_own &= result.dtype[0] in "su"
+        varying = frozenset().union(*(value.varying for value in values))
         if op.kind == "slice":
             carried = splits.merge(splits.cut_by_slice(arrays[0], result), carried)
         if op.kind == "dynamic-slice":
-            # One entry of a device's own part, such as a layer of its pipeline stage, is no part of a larger array.
-            carried = tuple(s for s in carried if not result.shape[s.dim] == 1 < arrays[0].shape[s.dim])
-            for dim in (dim for dim, offset in enumerate(values[1:]) if offset.is_own):
-                unused = {axis: size for axis, size in self._sizes.items() if all(s.axis != axis for s in carried)}
-                carried += splits.own_part(dim, arrays[0], result, unused)
+            carried, varying = self._sliced(values, arrays[0], result, carried)
+        is_own = result.dtype[0] in "su" and any(value.is_own for value in values)
         if op.kind in _MOVES and (op.kind != "broadcast" or arrays[0].size == result.size):
-            return values[0]._replace(splits=carried, is_own=is_own)
-        if op.kind == "concatenate" and len({value[1:] for value in values}) == 1:  # the pieces of one array
-            return values[0]._replace(splits=splits.without(carried, {}))
-        if op.kind in _MIXES or op.kind == "broadcast" or is_product(op):
-            return Value(splits.without(carried, {}), is_own=is_own)
+            return values[0]._replace(splits=carried, varying=varying, is_own=is_own)
+        is_mixed = op.kind in _MIXES or is_product(op)
+        filled_in = [value.is_filled_in for value, array in zip(values, arrays) if array.shape]
+        is_filled_in = op.kind == "broadcast" or (any(filled_in) if is_mixed else all(filled_in))
+        made = Value(splits.without(carried, {}), varying, is_filled_in and bool(result.shape), is_own=is_own)
+        if op.kind == "concatenate" and len({value[3:] for value in values}) == 1:  # the pieces of one array
+            return values[0]._replace(splits=made.splits, varying=varying)
+        if is_mixed or op.kind == "broadcast":
+            return made
         is_update = op.kind in ("dynamic-update-slice", "scatter")
         terms = frozenset().union(*(value.terms for value in values[: 1 if is_update else None]))
-        return Value(
-            splits.without(carried, {}),
-            None,
-            frozenset() if phase_of(op.scope) else terms,  # a gradient may have its parameter as a term
-            frozenset().union(*(value.gradients for value in values)),
-            is_own,
-            is_update or any(value.is_overwritten for value in values),
+        return made._replace(
+            is_filled_in=made.is_filled_in or op.kind == "scatter" and values[0].is_filled_in,
+            terms=frozenset() if phase_of(op.scope) else terms,  # a gradient may have its parameter as a term
+            gradients=frozenset().union(*(value.gradients for value in values)),
+            is_overwritten=is_update or any(value.is_overwritten for value in values),
         )
 
     def _collective(self, op: Instruction, values: list[Value], arrays: list[Array]) -> Tree:
         groups = groups_of(op, self._module.devices)
-        axes = {} if groups is None else axes_along(groups, self.sizes)
+        axes = {} if groups is None else splits.major_first(axes_along(groups, self.sizes), groups, self.sizes)
         dims = op.numbers(r"dimensions=\{([^}]*)")
         moved = self._moved[op.name] = []
         results = []
         for number, (value, array, result) in enumerate(zip(values, arrays, op.outputs)):
             before, after, onward = _exchange(op.kind, value.splits, axes, dims, array, result)
             moved.append((value, array, before, after))
+            varying = value.varying.union(axes)
+            if op.kind in ("all-reduce", "all-gather"):
+                ways = self._sizes | {split.axis: split.ways for split in value.splits}
+                varying -= {axis for axis, count in axes.items() if count >= ways[axis]}
             if op.kind in ("all-reduce", "reduce-scatter"):
                 is_gradient = phase_of(op.scope) != "forward"  # some have lost their scope
-                value = Value(gradients=frozenset([(op.name, number)] * is_gradient))
-            results.append(value._replace(splits=onward))
+                gradients = frozenset([(op.name, number)] * is_gradient)
+                value = Value(is_filled_in=value.is_filled_in, gradients=gradients)
+            results.append(value._replace(splits=onward, varying=varying))
         if op.kind == "all-to-all" and not dims and moved:  # a CPU's takes one piece of the array for each device
             moved[:] = [_joined_pieces(values[0], arrays[0], len(arrays), axes)]
+        self._axes[op.name] = axes
         remaining = iter(results)
-        return map_leaves(lambda _: next(remaining, Value()), op.output)
+        return map_leaves(lambda _: next(remaining, self._unknown), op.output)
+
+    def spec_of(self, value: Value, array: Array) -> Spec | None:
+        """Returns an array's spec, or None if it cannot be told for certain."""
+        is_known = self._module.devices == 1 or self._sizes and value.is_explained_by(value.splits)
+        return splits.spec_of(len(array.shape), value.splits, self.sizes) if is_known else None
 
     def name_of(self, value: Value) -> str:
         return "" if value.argument is None else self._arguments[value.argument].name
@@ -227,6 +267,7 @@ class Flow:
                 array, before, after = _without_device_dimension(array, before, after)
             rank = len(array.shape)
             is_known = bool(self._sizes) and before is not None and after is not None
+            is_known &= value.is_explained_by(before or (), self._axes[op.name] if "reduce" in op.kind else ())
             shape = splits.whole_shape(array.shape, before or ())
             name = (
                 self._gradient_name(op.name, number, math.prod(shape)) if "reduce" in op.kind else self.name_of(value)
@@ -242,7 +283,8 @@ def _exchange(
     """Returns an array's splits before a collective and after it, and those that the result carries on."""
     others = splits.without(known, axes)
     if kind == "collective-permute":
-        return splits.without(known, {}), splits.without(known, {}), known
+        kept = splits.without(known, {})
+        return (kept, kept, known) if len(axes) < 2 else (None, None, others)  # two axes may change places
     if kind == "all-reduce":
         return others, others, others
     if kind == "all-gather" and dims:

@@ -12,7 +12,6 @@ import numpy as np
 from workbench.programs.reading.flow import Argument, Flow, Value
 from workbench.programs.reading.hlo import Array, Computation, Instruction, Module, Tree, leaves, map_leaves
 from workbench.programs.reading.places import Places
-from workbench.programs.reading.splits import spec_of
 from workbench.programs.records import Alive, MemoryUse
 
 MAX_POINTS = 600  # of the curve
@@ -60,7 +59,7 @@ class _Tracker:
         values = leaves(self.flow.values.get(op.name, []))
 
         def allocate(array: Array) -> _Buffer:
-            self.buffers.append(_Buffer(array, body, op, next(values, Value()), self.time, self.time))
+            self.buffers.append(_Buffer(array, body, op, next(values, Value(is_filled_in=True)), self.time, self.time))
             return self.buffers[-1]
 
         return map_leaves(allocate, op.output)
@@ -208,7 +207,7 @@ def _separate(buffers: Sequence[_Buffer]) -> list[_Buffer]:
 
 def _describe(buffer: _Buffer, flow: Flow, places: Places, arguments: Sequence[Argument]) -> Alive:
     array = buffer.array
-    spec = spec_of(len(array.shape), buffer.value.splits, flow.sizes)
+    spec = flow.spec_of(buffer.value, array)
     if buffer.argument is not None:
         return Alive(arguments[buffer.argument].name, array.shape, array.dtype, array.bytes, "argument", "", spec)
     place = places.of(buffer.body, buffer.op)

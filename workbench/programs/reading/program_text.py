@@ -14,7 +14,7 @@ from workbench.programs.reading.liveness import memory_use
 from workbench.programs.reading.places import Places
 from workbench.programs.reading.schedule import waits_by_collective
 from workbench.programs.reading.walk import Reader
-from workbench.programs.records import Spec
+from workbench.programs.records import CAPTURED, Spec
 from workbench.programs.report import Report
 from workbench.sharding.pipeline_schedule import PipelineSchedule
 
@@ -55,11 +55,25 @@ def planned_memory(analysis: Any) -> tuple[int, int] | None:
     return held + analysis.temp_size_in_bytes, analysis.temp_size_in_bytes
 
 
+def better_name(name: str, names: Mapping[str, str]) -> str:
+    """Returns an argument's path as the user knows it. `names` replaces whole names, or else their longest ending."""
+    ending = name if name in names else max(filter(name.endswith, names), key=len, default="")
+    return (name.removesuffix(ending) + names.get(ending, "")).removesuffix(".value")
+
+
 def _arguments(module: hlo.Module, context: Context) -> list[Argument]:
+    """JAX passes the large arrays that a function closes over before its arguments, and gives them no name."""
     parameters = module.computations[module.entry].parameters
-    specs = context.specs if len(context.specs) == len(parameters) else [None] * len(parameters)
-    names = (parameters[number].scope or f"argument {number}" for number in range(len(parameters)))
-    return [Argument(context.names.get(name, name.removesuffix(".value")), spec) for name, spec in zip(names, specs)]
+    captured = len(parameters) - len(context.specs) if context.specs else 0
+    specs = [None] * captured + list(context.specs) if context.specs and captured >= 0 else [None] * len(parameters)
+    has_names = any(op.scope and not op.scope.startswith("Arg_") for op in parameters.values())
+    arguments = []
+    for number, spec in enumerate(specs):
+        name = parameters[number].scope or f"argument {number}"
+        is_captured = number < captured or has_names and name.startswith(("Arg_", "argument "))
+        is_array = bool(parameters[number].results[0].shape)
+        arguments.append(Argument(CAPTURED if is_captured and is_array else better_name(name, context.names), spec))
+    return arguments
 
 
 def _pipeline(text: str) -> PipelineSchedule | None:
@@ -105,6 +119,7 @@ def read(text: str, context: Context) -> tuple[Report, Flow]:
         schedule=cost.spans,
         memory_use=memory_use(module, flow, places, arguments),
         pipeline=_pipeline(text),
+        capacity=chip.memory if chip else None,
     )
     return report, flow
 

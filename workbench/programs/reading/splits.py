@@ -80,6 +80,12 @@ def axes_along(groups: np.ndarray, sizes: Mapping[str, int]) -> dict[str, int]:
     return {axis: max(2, len(np.unique(at[0]))) for axis, at in varying}
 
 
+def major_first(axes: Mapping[str, int], groups: np.ndarray, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Returns a collective's axes in the order in which its group lays out their shards."""
+    coordinates = dict(zip(sizes, np.unravel_index(groups[0], tuple(sizes.values())))) if axes else {}
+    return dict(sorted(axes.items(), key=lambda pair: -np.argmax(coordinates[pair[0]] != coordinates[pair[0]][0])))
+
+
 class Split(NamedTuple):
     """Mesh axis `axis` divides the array `ways` ways along `dim`, into runs of `run` elements."""
 
@@ -178,12 +184,12 @@ def cut_by_slice(operand: Array, result: Array) -> Splits:
     return tuple(Split(CUT, operand.shape[dim] // result.shape[dim], dim, result.shape[dim]) for dim in shorter)[:1]
 
 
-def own_part(dim: int, operand: Array, result: Array, unused: Mapping[str, int]) -> Splits:
-    """Returns the splits of a device's own slice along `dim`: those `unused` axes whose sizes explain its length."""
+def own_parts(dim: int, operand: Array, result: Array, unused: Mapping[str, int]) -> list[Splits]:
+    """Returns the splits that a device's own slice along `dim` may have: any `unused` axes that explain its length."""
     ways = operand.shape[dim] // max(1, result.shape[dim])
-    choices = (axes for count in range(1, len(unused) + 1) for axes in itertools.combinations(unused, count))
-    axes = next((axes for axes in choices if math.prod(unused[axis] for axis in axes) == ways), ())
-    return along(dim, result.shape[dim], {axis: unused[axis] for axis in axes})
+    choices = (axes for count in range(1, len(unused) + 1) for axes in itertools.permutations(unused, count))
+    fitting = (axes for axes in choices if math.prod(unused[axis] for axis in axes) == ways)
+    return [along(dim, result.shape[dim], {axis: unused[axis] for axis in axes}) for axes in fitting]
 
 
 def along(dim: int, run: int, axes: Mapping[str, int]) -> Splits:

@@ -3,27 +3,25 @@
 import dataclasses
 from collections.abc import Sequence
 
-from workbench.programs.diagnosis.editor import Editor, Site
+from workbench.programs.diagnosis.editor import Editor
+from workbench.programs.diagnosis.sites import Site
 from workbench.programs.reading.flow import Value
-from workbench.programs.report import Report
 
 
 @dataclasses.dataclass(frozen=True)
-class Roles:
+class State:
     """What a program does with its arguments.
 
     Attributes:
       updates: For each argument of the state, the result that is its next value.
       moments: For each parameter, the other state that its update is made from, such as its momentum.
-      gathered: The arguments that the program gathers, as FSDP does its weights.
     """
 
     updates: dict[Site, Site]
     moments: dict[Site, list[Site]]
-    gathered: list[Site]
 
 
-def find_roles(editor: Editor, results: Sequence[Value], report: Report) -> Roles:
+def find_state(editor: Editor, results: Sequence[Value]) -> State:
     """`results` says which arguments reach each result element by element."""
     terms = {
         result: [site for site in editor.arguments if site.number in value.terms and site.shape == result.shape]
@@ -47,5 +45,4 @@ def find_roles(editor: Editor, results: Sequence[Value], report: Report) -> Role
         for argument, own in others.items()
         if not any(argument in theirs for theirs in others.values())
     }
-    names = {array.name for c in report.collectives if c.kind == "all-gather" for array in c.arrays}
-    return Roles(updates, moments, [site for site in editor.arguments if site.name in names])
+    return State(updates, moments)
