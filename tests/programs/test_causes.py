@@ -169,7 +169,7 @@ def test_a_spec_in_the_table_of_memory_is_true_or_unknown():
 
     w, momentum = shaped(mesh, (1024, 512), "fsdp"), shaped(mesh, (1024, 512), ("fsdp", "replica"))
     report = wb.audit(step, w, momentum, shaped(mesh, (65536, 1024), ("replica", "fsdp", "other")))
-    known = [array for array in report.memory_use.at_peak if array.spec and array.bytes > MIB / 4]
+    known = [array for array in report.memory_use.at_peak if array.spec and len(array.shape) == 2]
     wholes = {frozenset(size * 2 ** len(axes) for size, axes in zip(each.shape, each.spec)) for each in known}
     assert len(known) > 3 and wholes <= set(map(frozenset, [(1024, 512), (65536, 1024), (65536, 512)]))
 

@@ -60,7 +60,7 @@ LINES = (
     "h = lax.dynamic_update_slice(h, 2 * h[:, :1], (0, h.argmin() % 64, 0))",
     "h = lax.reduce_window(h, 0.0, lax.add, (1, 3, 1), (1, 1, 1), 'SAME')",
     "h = lax.conv_general_dilated(h, stack, (1,), 'SAME', dimension_numbers=('NWC', 'WIO', 'NWC'))",
-    "h = jnp.fft.fft(h, axis={dim}).real",
+    "h = jnp.fft.fft(h, axis=max(1, {dim})).real",  # XLA aborts on a transform along a short, split dimension
     "h = h.swapaxes(0, 1).reshape(h.shape)",
     "h = jnp.sin(h.astype('bfloat16')).astype('float32') + lax.broadcasted_iota('float32', h.shape, {dim})",
     "h = h * jax.random.bernoulli(jax.random.key(0), 0.9, h.shape)",
@@ -139,7 +139,7 @@ class Program:
 
 
 def check_specs(program, report):
-    """An argument has its own spec. No other array is larger than the program's largest, padded, or has an axis twice."""
+    """An argument has its own spec. Any other divides its array, and uses no axis more than once."""
     sizes = program.mesh.shape
 
     def ways(axes):
@@ -157,7 +157,8 @@ def check_specs(program, report):
         for moved in (moved for moved in collective.arrays if moved.before is not None):
             for spec in (moved.before, moved.after):
                 assert all(size % ways(axes) == 0 for size, axes in zip(moved.shape, spec, strict=True)), collective
-                assert len({axis for axes in spec for axis in axes}) == sum(map(len, spec)), collective
+                for name, size in sizes.items():
+                    assert ways([axis for axes in spec for axis in axes if axis[0] == name]) <= size, collective
             if moved.name in SHAPES:
                 assert math.prod(moved.shape) <= 2 * math.prod(SHAPES[moved.name]), collective
 
@@ -172,7 +173,7 @@ def check(seed, folder, diagnoses=True):
         return 0
     with contextlib.redirect_stdout(io.StringIO()):
         tried = [finding for finding in wb.diagnose(lowered) if finding.traffic_saved is not None]
-    if not tried or not all([program.follow(finding) for finding in tried]):
+    if not tried or not all(map(program.follow, tried)):
         return 0
     after = wb.audit(program.lowered())
     for total, name in (("bytes", "traffic_saved"), ("peak_bytes", "memory_saved")):

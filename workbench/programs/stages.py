@@ -26,7 +26,7 @@ from workbench.programs.source_lines import entrance
 
 _include_in_tracebacks = functools.cache(private_jax.include_in_tracebacks)
 _trace_key = functools.cache(jax.make_user_context)
-_XLAS_ADVICE = r"^[WE][0-9]{4} .* (spmd_partitioner|hlo_rematerialization|gpu_hlo_schedule)\.cc:"
+_XLAS_ADVICE = r"^[WE][0-9]{4} .* (spmd_partitioner|fft_handler|hlo_rematerialization|gpu_hlo_schedule)\.cc:"
 _UNOPTIMISED_CODE = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 _DROPPED_MEMORY_KINDS = (
     "any array in pinned_host that device_put moves; without real GPUs, JAX puts it on the device, and in the peak"

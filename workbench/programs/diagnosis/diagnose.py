@@ -18,7 +18,7 @@ from workbench.compat import private_jax
 from workbench.devices.hardware import CHIPS
 from workbench.errors import WorkbenchError
 from workbench.programs import stablehlo, stages
-from workbench.programs.audit import audit, context_of, result_specs, spec_of
+from workbench.programs.audit import context_of, result_specs, spec_of
 from workbench.programs.diagnosis import findings, judging, memory, obstacles
 from workbench.programs.diagnosis.editor import Editor, Edits
 from workbench.programs.diagnosis.findings import Finding, Findings
@@ -54,8 +54,7 @@ class _Diagnosis:
         bar.update()
         self.context = context_of(compiled, staged.mesh, staged.names)
         self.editor = Editor(staged.lowered, self.context.names, self.context.sizes)
-        self.first_report, flow = read(compiled.as_text() or "", self.context)
-        self.report = self.first_report
+        self.report, flow = read(compiled.as_text() or "", self.context)
         self.result_specs = result_specs(compiled)
         self.state = find_state(self.editor, flow.results)
         self.fixes: Edits = {}
@@ -218,13 +217,23 @@ class _Diagnosis:
         if judging.is_confirmed(self.report, trial):
             self._accept(findings.of_an_obstacle(obstacle), edits, trial)
 
-    def try_operations(self, budget: int, audit_again: Callable[[], Report] | None) -> None:
-        for obstacle in self._obstacles(self.fixes, self.report):
-            if obstacle.is_random and audit_again and self.compiles < budget:
-                self.compiles += 1
-                with jax.threefry_partitionable(True):
-                    self._record(findings.of_an_obstacle(obstacle), self.first_report, audit_again())
-            elif not obstacle.local_specs:
+    def try_the_flag(self, lower_again: Callable[[], stages.Staged]) -> "_Diagnosis":
+        """Returns the diagnosis to go on with. That is another program's if random numbers cannot be partitioned."""
+        suspects = self._obstacles({}, self.report) if self.editor.has_random_numbers else []
+        obstacle = next((each for each in suspects if each.is_random), None)
+        if obstacle and not self.staged.inputs:
+            self.found.append((2 * obstacle.bytes, findings.of_an_obstacle(obstacle)))
+        if not obstacle or not self.staged.inputs:
+            return self
+        with jax.threefry_partitionable(True):
+            fixed = _Diagnosis(lower_again(), self.bar)
+        fixed.compiles += self.compiles
+        fixed._record(findings.of_an_obstacle(obstacle), self.report, fixed.report)
+        return fixed
+
+    def try_operations(self, budget: int) -> None:
+        for obstacle in (each for each in self._obstacles(self.fixes, self.report) if not each.is_random):
+            if not obstacle.local_specs:
                 self.found.append((obstacle.bytes, findings.of_an_obstacle(obstacle)))
             elif self.compiles < budget:
                 self._try_shard_map(obstacle)
@@ -294,8 +303,9 @@ def diagnose(fn: Any, *args: Any, **kwargs: Any) -> Findings:
         diagnosis = _Diagnosis(staged, bar)
         budget = MAX_COMPILES - bool(diagnosis.undonated())
         if diagnosis.report.devices > 1 and not diagnosis.editor.obstacle:
+            diagnosis = diagnosis.try_the_flag(lambda: stages.lower(fn, args, kwargs))
             diagnosis.try_specs(budget - 1)
-            diagnosis.try_operations(budget, functools.partial(audit, fn, *args, **kwargs) if staged.inputs else None)
+            diagnosis.try_operations(budget)
             diagnosis.note_what_is_left()
         elif diagnosis.report.devices > 1:
             diagnosis.unchecked.append(f"The program's specs were not checked, because {diagnosis.editor.obstacle}.")

@@ -38,6 +38,7 @@ class Editor:
         module.operation.write_bytecode(stream)
         self._bytecode = stream.getvalue()
         self.has_backward_pass = b"transpose(jvp(" in self._bytecode
+        self.has_random_numbers = b"threefry" in self._bytecode
         self._meshes = stablehlo.meshes_in(module)
         self._mesh, self.sizes = next(iter(self._meshes.items()), ("workbench_mesh", dict(sizes)))
         self.obstacle = self._obstacle(module.operation.get_asm(large_elements_limit=8))
