@@ -243,6 +243,13 @@ def compiling(staged: Staged) -> Iterator[None]:
             warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
         try:
             yield
+        except AttributeError as error:
+            if not staged.is_for_absent_devices or "'local_devices'" not in str(error):
+                raise
+            raise WorkbenchError(
+                "This program computes an array while it is traced, as under jax.ensure_compile_time_eval, and GPUs "
+                "that are not present cannot. Compute that array beforehand, or audit on virtual devices."
+            ) from error
         except (RuntimeError, SystemError) as error:
             if not staged.is_for_absent_devices or re.search("sdy|Shardy|shard(ing|y)", str(error)):
                 raise

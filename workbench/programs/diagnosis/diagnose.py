@@ -86,10 +86,14 @@ class _Diagnosis:
         return Proposer(self._subject, self.fixes, self.peak)
 
     def _compile(self, edits: Edits, donated: Collection[Site] = ()) -> Report:
-        module = self.editor.edit(edits, donated)
-        self.compiles += 1
+        """Returns an edited program's report. One that the compiler refuses saves nothing, and has the present one."""
         with stages.compiling(self.staged):
-            compiled = private_jax.compile_edited(self.staged.lowered, module)
+            try:
+                module = self.editor.edit(edits, donated)
+                self.compiles += 1
+                compiled = private_jax.compile_edited(self.staged.lowered, module)
+            except (ir.MLIRError, jax.errors.JaxRuntimeError):
+                return self.report
         self.bar.update()
         specs = [edits.get(site, site.spec) for site in self.editor.arguments]
         context = dataclasses.replace(self.context, specs=specs, memory=planned_memory(compiled.memory_analysis()))
@@ -210,10 +214,7 @@ class _Diagnosis:
 
     def _try_shard_map(self, obstacle: Obstacle) -> None:
         edits = {**self.fixes, **obstacles.in_shard_map(self.editor, obstacle)}
-        try:
-            trial = self._compile(edits)
-        except ir.MLIRError:  # the operation's attributes hold the sizes of the whole array
-            return
+        trial = self._compile(edits)
         if judging.is_confirmed(self.report, trial):
             self._accept(findings.of_an_obstacle(obstacle), edits, trial)
 

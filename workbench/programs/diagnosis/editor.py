@@ -4,8 +4,10 @@ import io
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.extend.mlir import ir
 
+from workbench.compat import private_jax
 from workbench.programs import stablehlo
 from workbench.programs.diagnosis import sites
 from workbench.programs.diagnosis.sites import Site
@@ -47,7 +49,10 @@ class Editor:
         paths = sites.argument_paths(main, names)
         self.program = name_dimensions(copy, paths)
         merge_layers(self.program)
-        self.arguments = list(sites.arguments_of(self.program, main, paths))
+        given = jax.tree.leaves(lowered.args_info)
+        captured, kept = private_jax.inputs_beside_the_text(lowered)
+        donated = [given[at - len(captured)].donated for at in kept if at >= len(captured)]
+        self.arguments = list(sites.arguments_of(self.program, main, paths, donated))
         self.results = list(sites.results_of(self.program, main, names))
         finder = sites.SiteFinder(self.program, self.arguments)
         self.numbers = finder.numbers

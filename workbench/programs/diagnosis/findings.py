@@ -17,6 +17,7 @@ from workbench.units import format_bytes, format_count, format_flops, format_spe
 
 MAX_NAMED = 3
 _COLUMNS = 100
+_WRAPPER = textwrap.TextWrapper(_COLUMNS, "   ", "   ", break_long_words=False)
 _NEGLIGIBLE = 1024
 
 
@@ -53,7 +54,7 @@ class Finding:
 
     def __repr__(self) -> str:
         paragraphs = (self.message, f"Fix: {self.fix}", self._outcome())
-        lines = (textwrap.fill(text, _COLUMNS, initial_indent="   ", subsequent_indent="   ") for text in paragraphs)
+        lines = (_WRAPPER.fill(text) for text in paragraphs)
         return "\n".join([self.where, *lines])
 
 
@@ -73,20 +74,23 @@ class Findings(list[Finding]):
 
 
 def paths(sites: Iterable[Site]) -> str:
-    """Names a few arrays by their paths, and many by the starts that their paths share."""
-    names = [site.name for site in sites]
-    keys = [re.findall(r"\[[^\]]*\]|\.?[^.\[]+", name) for name in names]
-    for depth in range(max(map(len, keys)), 0, -1):
-        starts = list(dict.fromkeys("".join(own[:depth]) for own in keys))
-        if len(starts) <= MAX_NAMED:
-            break
-    return ", ".join(starts)
+    """Names a few arrays by their paths. Where paths differ only in a number, as layers do, a star stands for it."""
+    alike = collections.defaultdict(list)
+    for site in sites:
+        alike[re.sub(r"\d+", "", site.name)].append(re.split(r"(\d+)", site.name))
+    names: list[str] = []
+    for own in alike.values():
+        is_few = len(own) <= MAX_NAMED and len(alike) == 1
+        starred = "".join(parts[0] if len(set(parts)) == 1 else "*" for parts in zip(*own))
+        names += map("".join, own) if is_few else [starred]
+    return ", ".join(names[:MAX_NAMED]) + f" and {len(names) - MAX_NAMED} more" * (len(names) > MAX_NAMED)
 
 
 def _lines(sites: Sequence[Site], peers: Sequence[Site], blame: Blame) -> str:
     """A line that also makes constraints that are sound is a helper's, so its caller is named."""
     own_paths = {tuple(telling_frames(each.traceback)) for each in sites}
-    others = [path for path in (tuple(telling_frames(peer.traceback)) for peer in peers) if path not in own_paths]
+    sound = (peer for peer in peers if all(peer.spec != site.spec for site in sites))
+    others = [path for path in (tuple(telling_frames(peer.traceback)) for peer in sound) if path not in own_paths]
     lines = []
     for site in sites:
         frames = telling_frames(site.traceback)
@@ -109,12 +113,12 @@ def _difference(now: Spec, proposed: Spec) -> str:
 
 def _assignments(proposal: Proposal) -> str:
     """Returns `a and b the spec P(...), and c the spec P(...)`."""
-    specs = list(dict.fromkeys(spec for _, spec in proposal.changed.values()))
-    parts = [
-        f"{paths(site for site, (_, own) in proposal.changed.items() if own == spec)} the spec {format_spec(spec)}"
-        for spec in specs[: MAX_NAMED + 1]
-    ]
-    return "; ".join(parts) + "; and so on" * (len(specs) > len(parts))
+    by_spec = collections.defaultdict(list)
+    for site in proposal.subjects:
+        by_spec[proposal.changed[site][1]].append(site)
+    parts = [f"{paths(sites)} the spec {format_spec(spec)}" for spec, sites in by_spec.items()]
+    text = "; ".join(parts[: MAX_NAMED + 1]) + "; and so on" * (len(parts) > MAX_NAMED + 1)
+    return text + ", and the same to the optimizer's state" * bool(proposal.followers)
 
 
 def _missing(proposal: Proposal, blame: Blame) -> Finding:
@@ -152,7 +156,7 @@ def _constraint(proposal: Proposal, peers: Sequence[Site], blame: Blame) -> Find
 
 
 def _array(proposal: Proposal) -> Finding:
-    site = max(proposal.subjects or proposal.changed, key=lambda site: site.bytes)
+    site = max(proposal.subjects, key=lambda site: site.bytes)
     now, proposed = proposal.changed[site]
     array, better = (notation(site.dtype, site.shape, spec) for spec in (now, proposed))
     difference = _difference(now, proposed)

@@ -66,9 +66,11 @@ def _given_spec(attributes: dict[str, Any], array: Array) -> Spec | None:
     return stablehlo.spec_in(attributes["sdy.sharding"], len(array.shape)) if "sdy.sharding" in attributes else None
 
 
-def arguments_of(program: NamedProgram, main: Any, paths: list[str]) -> Iterator[Site]:
+def arguments_of(program: NamedProgram, main: Any, paths: list[str], donated: list[bool]) -> Iterator[Site]:
+    """`donated` has the user's choice for the last arguments. JAX drops a donation that no result's spec can use."""
+    donated = [False] * (len(paths) - len(donated)) + donated
     for number, (array, attributes) in enumerate(zip(program.arguments, stablehlo.boundary_attributes(main, "arg"))):
-        is_donated = any(key in attributes for key in DONATIONS)
+        is_donated = donated[number] or any(key in attributes for key in DONATIONS)
         yield Site("argument", number, paths[number], array, _given_spec(attributes, array), is_donated=is_donated)
 
 
