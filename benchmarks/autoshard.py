@@ -62,9 +62,9 @@ def compare(name):
     plan = wb.autoshard(*program(), devices=mesh.size, hardware="h100")
     ours = plan.report
     print(
-        f"{name}: {plan.strategy} takes {ours.seconds:.3f} s in {ours.peak_bytes / 2**30:.1f} GiB, which is "
-        f"{ours.seconds / theirs.seconds:.2f} times the expert's {sizes} ({theirs.peak_bytes / 2**30:.1f} GiB). "
-        f"Planning took {time.perf_counter() - began:.0f} s.",
+        f"{name}: {plan.strategy} takes {ours.expected_seconds:.3f} s in {ours.peak_bytes / 2**30:.1f} GiB, which is "
+        f"{ours.expected_seconds / theirs.expected_seconds:.2f} times the expert's {sizes} "
+        f"({theirs.peak_bytes / 2**30:.1f} GiB). Planning took {time.perf_counter() - began:.0f} s.",
         flush=True,
     )
 

@@ -33,7 +33,7 @@ PUBLISHED = [
     Published("llama-8b", "h100", "fsdp=8", 8, 32_768, 3890),
     Published("llama-8b", "h100", "context=8", 1, 262_144, 548),
     Published("llama-70b", "h100", "fsdp=32,tensor=8", 512, 8192, 829),
-    Published("llama-8b", "v6e", "fsdp=256", 3 * 256, 8192, 7207),
+    Published("llama-8b", "v6e", "fsdp=256", 4 * 256, 8192, 7207),
     Published("llama-70b", "v6e", "fsdp=256", 5 * 256, 8192, 960),
 ]
 

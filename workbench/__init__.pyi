@@ -21,6 +21,8 @@ from .programs.diagnosis.diagnose import diagnose as diagnose
 from .programs.dumps import load_audit as load_audit
 from .programs.figures.explorer import audit_explorer as audit_explorer
 from .programs.planning.search import autoshard as autoshard
+from .programs.profiles.profile import load_profile as load_profile
+from .programs.profiles.profile import profile as profile
 from .runs.checkpoints.foreign.restore import inspect_checkpoint as inspect_checkpoint
 from .runs.checkpoints.foreign.restore import restore_checkpoint as restore_checkpoint
 from .runs.config import Config as Config

@@ -23,6 +23,7 @@ _PICTURES = {
     "MatrixPlan": "optim.figure:draw_owners",
     "Report": "programs.figures.traffic:draw_report",
     "Plan": "programs.planning.figure:draw_candidates",
+    "Profile": "programs.profiles.figure:draw_profile",
     "Run": "runs.figures:draw_run",
     "Sweep": "runs.sweeps.figure:draw_sweep",
     "ShownBatch": "lm.batch_figure:draw_batch",
@@ -70,8 +71,8 @@ def show(thing: Any, view: str | None = None) -> Figure:
 
     Args:
       thing: A mesh or its sizes; an array, a tree of arrays or a layout; a reshard plan; an optimizer's plan; a
-        sharding plan; an audit; an estimate; an all-reduce record; a run or its batch; a sweep; several runs, as a
-        list or a dict by label; or several audits, as a dict by label, which share one scale.
+        sharding plan; an audit; a profile; an estimate; an all-reduce record; a run or its batch; a sweep; several
+        runs, as a list or a dict by label; or several audits, as a dict, which share one scale.
       view: For one audit: "traffic", which is the default, "timeline", "memory" or "pipeline".
 
     Returns:

@@ -24,6 +24,7 @@ from workbench.lm.estimate.predictions import Estimate
 from workbench.lm.model.config import RopeScaling
 from workbench.lm.shown_batch import ShownBatch
 from workbench.programs.planning.plan import Plan
+from workbench.programs.profiles.profile import Profile
 from workbench.programs.report import Report
 from workbench.runs.directory.status import Status
 from workbench.runs.record import Position
@@ -39,6 +40,7 @@ SUBJECTS = {
     "Meshes, layouts and reshards": "setup make_mesh filter_spec resolve_spec layout plan_reshard",
     "Planning": "autoshard",
     "Audits": "audit load_audit diagnose train_step",
+    "Traces": "profile load_profile",
     "Estimates": "estimate rank_meshes Hardware",
     "Optimizers": "sharded_muon scale_by_sharded_muon per_matrix MatrixAxes",
     "Runs and sweeps": "load_config Run sweep",
@@ -54,6 +56,7 @@ RESULTS = {  # with their public methods
     ReshardPlan: "apply xla",
     Report: "table memory compare save",
     Plan: "table",
+    Profile: "table",
     Estimate: "off_peak step_seconds tokens_per_second bound",
     Status: "phase",
     ShownBatch: "",

@@ -26,7 +26,11 @@ def _audit_of(source: str, overrides: list[str] | None, mesh: str | None, hardwa
     if is_program and not (path.is_dir() and (sections.bundled("configs") / f"{source}.yaml").is_file()):
         if overrides:
             raise WorkbenchError(f"{source} is not a config, so it takes no KEY=VALUE.")
-        return wb.load_audit(path, mesh, hardware)
+        is_trace = path.suffix == ".pb" or path.is_dir() and any(path.rglob("*.xplane.pb"))
+        if not is_trace:
+            return wb.load_audit(path, mesh, hardware)
+        print(profile := wb.load_profile(path, None, mesh, hardware), end="\n\n")
+        return profile.report
     config = load_config(source, parse_overrides(overrides))
     sizes = mesh or config.placement.mesh
     if not hardware:
@@ -36,7 +40,7 @@ def _audit_of(source: str, overrides: list[str] | None, mesh: str | None, hardwa
 
 @app.command()
 def audit(
-    source: Annotated[str, typer.Argument(metavar="PATH_OR_CONFIG", help="A config, a saved report or an XLA dump.")],
+    source: Annotated[str, typer.Argument(metavar="PATH_OR_CONFIG", help="A config, saved report, XLA dump or trace.")],
     overrides: Overrides = None,
     mesh: MeshText = None,
     hardware: Annotated[str | None, typer.Option(metavar="CHIP", help="Such as h100. No GPU is needed.")] = None,

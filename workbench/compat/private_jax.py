@@ -79,3 +79,10 @@ def compile_edited(lowered: Any, module: Any) -> Any:
     left_open = {key: (UNSPECIFIED,) * len(lowering.compile_args[key]) for key in ("in_shardings", "out_shardings")}
     lowering.compile_args = lowering.compile_args | left_open
     return lowering.compile()
+
+
+def text_of_module(serialized: bytes) -> str:
+    """Returns the text of a serialized `HloModuleProto`."""
+    from jax._src.lib import xla_client
+
+    return xla_client.XlaComputation(serialized).get_hlo_module().to_string()

@@ -1,5 +1,6 @@
 """`load_audit`: reading the programs that XLA dumps, and saved reports."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -7,25 +8,17 @@ import re
 from pathlib import Path
 
 from workbench.arguments import check_path, expand_home
-from workbench.devices.hardware import Hardware, chip_of, find_hardware
+from workbench.devices.hardware import CHIPS, Hardware, chip_of, find_hardware
 from workbench.errors import WorkbenchError
-from workbench.programs.reading.program_text import Context, read
+from workbench.programs.reading.hlo import stated_devices
+from workbench.programs.reading.program_text import Context, device_memory, read
 from workbench.programs.records import Spec
 from workbench.programs.report import Report, load, text_of
 from workbench.sharding.mesh_sizes import Sizes, fill_sizes
 
 _COMPILED = "after_optimizations.txt"
+_MOST_COMPARED = 50  # of the longest programs in a dump
 _HOW_TO_DUMP = "Run the job with XLA_FLAGS=--xla_dump_to=FOLDER, or save compiled.as_text()."
-
-
-def _main_program(folder: Path) -> tuple[Path, tuple[str, ...]]:
-    """Returns the dump's longest program. A job also compiles many small ones, such as for its first state."""
-    programs = sorted(folder.rglob(f"*{_COMPILED}"), key=lambda path: (path.stat().st_size, path))
-    if not programs:
-        raise WorkbenchError(f"{folder} holds no compiled program: no file's name ends in {_COMPILED}. {_HOW_TO_DUMP}")
-    *others, longest = programs
-    note = f"the dump's {len(others):,} shorter programs; to read one, give its file. This is {longest.name}"
-    return longest, (note,) * bool(others)
 
 
 def _companion(program: Path, ending: str) -> str:
@@ -36,7 +29,7 @@ def _companion(program: Path, ending: str) -> str:
     return text_of(path) if path and stem != program.name else ""
 
 
-def _mesh_in(unpartitioned: str) -> dict[str, int]:
+def mesh_in(unpartitioned: str) -> dict[str, int]:
     """Returns the largest mesh that is named. JAX 0.12 writes `mesh['x'=2]`, and 0.10 `mesh<["x"=2]>`."""
     meshes = [
         {axis: int(size) for axis, size in re.findall(r"""([^'"\\]+)\\?['"]=(\d+)""", axes)}
@@ -54,12 +47,14 @@ def _specs_in(unpartitioned: str) -> list[Spec | None]:
     return [specs[number] for number in sorted(specs)]
 
 
-def _memory_in(assignment: str) -> tuple[int, int] | None:
+def _memory_in(assignment: str, platform: str) -> tuple[int, int] | None:
     """Returns the peak and the temporaries, as `memory_analysis()` counts them."""
-    allocations = re.findall(r"^allocation \d+: size (\d+)(.*)", assignment, re.MULTILINE)
-    kept = [(int(size), use) for size, use in allocations if not re.search("constant|thread-local|color 5", use)]
-    temporary = sum(size for size, use in kept if "preallocated-temp" in use)
-    return (sum(size for size, _ in kept), temporary) if kept else None
+    allocations = []
+    for size, use in re.findall(r"^allocation \d+: size (\d+)(.*)", assignment, re.MULTILINE):
+        if not re.search("constant|thread-local", use):
+            color = re.search(r"color (\d+)", use)
+            allocations.append((int(size), int(color[1]) if color else 0, "preallocated-temp" in use))
+    return device_memory(allocations, platform)
 
 
 def _platform(program: Path, text: str) -> str:
@@ -83,16 +78,31 @@ def _check_compiled(path: Path, text: str) -> None:
 def _read_dumped(path: Path, text: str, mesh: Sizes | None, chip: Hardware | None) -> Report:
     _check_compiled(path, text)
     unpartitioned = _companion(path, "before_optimizations.txt")
-    partitions = re.search(r"num_partitions=(\d+)", text)
-    sizes = fill_sizes(mesh, int(partitions[1]) if partitions else 1) if mesh else _mesh_in(unpartitioned)
+    sizes = fill_sizes(mesh, stated_devices(text)) if mesh else mesh_in(unpartitioned)
     device = re.search(r'device_description_str: "(.*)"', _companion(path, "gpu_target_config.pbtxt"))
     chip = chip or (chip_of(device[1]) if device else None)
-    memory = _memory_in(_companion(path, "after_optimizations-buffer-assignment.txt"))
-    context = Context(_platform(path, text), sizes, chip, _specs_in(unpartitioned), memory=memory)
+    platform = _platform(path, text)
+    memory = _memory_in(_companion(path, "after_optimizations-buffer-assignment.txt"), platform)
+    context = Context(platform, sizes, chip, _specs_in(unpartitioned), memory=memory)
     try:
         return read(text, context)[0]
     except (LookupError, StopIteration, TypeError, RecursionError) as error:
         raise WorkbenchError(f"{path} is damaged, or is in a form of HLO that is not known: {error!r:.200}") from error
+
+
+def _busiest_program(folder: Path, mesh: Sizes | None) -> Path:
+    """Returns the dump's program that does the most work. A job compiles many others, such as for its first state."""
+    programs = sorted(folder.rglob(f"*{_COMPILED}"), key=lambda path: (-path.stat().st_size, path))
+    if not programs:
+        raise WorkbenchError(f"{folder} holds no compiled program: no file's name ends in {_COMPILED}. {_HOW_TO_DUMP}")
+
+    def seconds(path: Path) -> float:
+        with contextlib.suppress(WorkbenchError):
+            report = _read_dumped(path, text_of(path), mesh, CHIPS["h100"])
+            return sum(span.seconds for span in report.schedule if span.lane != "collective") * report.devices
+        return 0
+
+    return max(programs[:_MOST_COMPARED], key=seconds) if programs[1:] else programs[0]
 
 
 def load_audit(
@@ -101,8 +111,8 @@ def load_audit(
     """Reads a saved report, or audits a program from its dump. It needs neither the devices nor the program's code.
 
     Args:
-      path: A file from `report.save`; a folder from `XLA_FLAGS=--xla_dump_to=FOLDER`, of which the longest program is
-        read; or one program's text, from such a folder or from `compiled.as_text()`.
+      path: A file from `report.save`; a folder from `XLA_FLAGS=--xla_dump_to=FOLDER`, of which the program that
+        does the most work is read; or one program's text, from such a folder or from `compiled.as_text()`.
       mesh: The sizes of the mesh, such as "data=2,fsdp=4". A dump names them, and a text alone does not.
       hardware: The chip whose figures give the times, such as "h100". A dump from a GPU names it.
 
@@ -117,7 +127,12 @@ def load_audit(
     file = expand_home(path)
     if not file.exists():
         raise WorkbenchError(f"There is no file or folder {file}.")
-    file, notes = _main_program(file) if file.is_dir() else (file, ())
+    notes: tuple[str, ...] = ()
+    if file.is_dir():
+        others, file = len(list(file.rglob(f"*{_COMPILED}"))) - 1, _busiest_program(file, mesh)
+        notes = (f"the dump's {others:,} other programs; to read one, give its file. This is {file.name}",) * bool(
+            others
+        )
     text = text_of(file)
     if not text.lstrip().startswith("{"):
         report = _read_dumped(file, text, mesh, chip)

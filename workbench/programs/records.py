@@ -90,6 +90,7 @@ class Alive:
     source: str
     phase: str
     spec: Spec | None
+    frame: Frame | None = dataclasses.field(default=None, repr=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +135,7 @@ class ProgramFacts:
       platform: "cpu", "gpu" or "tpu": what the mesh's devices are.
       unread: What could not be read. Work that it names is missing from `flops` and `seconds`. A collective that
         it cannot size or count makes `bytes` and `seconds` NaN.
-      seconds: The predicted time at the chip's peak figures, or None for a chip without figures.
+      seconds: A lower bound on the time, at the chip's peak figures, or None for a chip without figures.
       waiting_seconds: The part of `seconds` in which the device only waits for collectives.
       products: How many matrix products and convolutions run, a batched one counting once.
       chip: The name of the chip whose figures were used.
@@ -145,6 +146,7 @@ class ProgramFacts:
       memory_use: What `memory()` lists, and what `wb.show(report, "memory")` draws.
       pipeline: The schedule of the built-in decoder's pipeline, if it has one. `wb.show(report, "pipeline")` draws it.
       capacity: The chip's memory in bytes, if it has figures.
+      expected_seconds: The predicted time at the rates that the chip has been measured to reach.
     """
 
     __pydantic_config__ = pydantic.ConfigDict(ser_json_inf_nan="constants", arbitrary_types_allowed=True)
@@ -167,6 +169,7 @@ class ProgramFacts:
     memory_use: MemoryUse = MemoryUse()
     pipeline: PipelineSchedule | None = None
     capacity: float | None = None
+    expected_seconds: float | None = None
 
     @property
     def fits(self) -> bool | None:

@@ -110,6 +110,8 @@ def headline(report: ProgramFacts) -> list[str]:
             else f"{at_least}{format_seconds(report.seconds)}, {waiting}"
         )
         lines.append(f"  predicted at peak figures: {time}")
+    if report.expected_seconds is not None and not math.isnan(report.expected_seconds):
+        lines.append(f"  expected at measured rates: {at_least}{format_seconds(report.expected_seconds)}")
     return lines
 
 

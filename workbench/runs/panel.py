@@ -30,9 +30,10 @@ _HOW_TO_GO_ON = 'To train further, fork it with more steps: run.fork(DIRECTORY, 
 _ENABLED_IN = {
     "Start": ("created",),
     "Pause": ACTIVE,
-    "Checkpoint": ("running",),
+    "Checkpoint": ("running", "paused"),
     "Resume": ("paused", "stopped", "failed"),
     "Stop": (*ACTIVE, "paused"),
+    "Profile": ("running",),
     "Resize": ("running",),
     "Remove worker": ("running",),
     "Add worker": ACTIVE,
@@ -68,21 +69,21 @@ class ControlPanel(SummarizedBox):
         self.devices = widgets.Dropdown(description="Devices", **fitted("115px"))
         self.mesh = widgets.Dropdown(description="Mesh", **fitted("255px"))
         self.processes = widgets.Dropdown(description="Processes", **fitted("130px"))
-        self.summary, self.error, self.checkpoints, self.placement = (widgets.HTML() for _ in range(4))
+        self.summary, self.error, self.checkpoints, self.placement, self.profile = (widgets.HTML() for _ in range(5))
         self.picture = new_picture()
         self._layout = widgets.Accordion([self.placement], titles=["Layout"])
         buttons = list(self.buttons.values())
         controls = [  # above all text, so that no button moves between the two halves of a double click
-            wrapping_row(buttons[:5]),
+            wrapping_row(buttons[:6]),
             wrapping_row([self.devices, self.mesh, self.processes]),
-            wrapping_row(buttons[5:]),
+            wrapping_row(buttons[6:]),
         ]
-        readings = [self.summary, self.error, self.picture, self.checkpoints, self._layout]
+        readings = [self.summary, self.error, self.picture, self.checkpoints, self.profile, self._layout]
         super().__init__("Control panel", controls + readings, _how_to_reconnect(run.directory))
         self._pending: dict[str, concurrent.futures.Future[Any]] = {}
         self._clicked_at: dict[str, float] = {}
-        self._refusal = ""
-        self._drawn = self._placed = self._failure = None  # type: Any
+        self._refusal = self._measured = ""
+        self._drawn = self._placed = self._failure = self._layout_written = None  # type: Any
         self._task: asyncio.Task[None] | None = None
         self._cells = HomeCells(self._rest)
         for name, button in self.buttons.items():
@@ -126,6 +127,7 @@ class ControlPanel(SummarizedBox):
     def _follow_placement(self, status: Status) -> None:
         """Sets the choosers, and shows the layout, whenever the run has moved."""
         placed = (status.mesh, status.processes, status.capacity is None)
+        self._follow_layout()
         if placed == self._placed:
             return
         self._placed = placed
@@ -136,7 +138,12 @@ class ControlPanel(SummarizedBox):
         self.devices.value = devices
         self._offer_meshes()
         self.processes.value = status.processes if status.processes in self.processes.options else 1
-        if (self.run.directory / "layout.json").exists():
+
+    def _follow_layout(self) -> None:
+        """The layout is written when the step has been traced, which may be long after the status names a new mesh."""
+        file = self.run.directory / "layout.json"
+        if file.exists() and (written := file.stat().st_mtime_ns) != self._layout_written:
+            self._layout_written = written
             heading, _, arrays = repr(self.run.layout()).partition("\n")
             self._layout.titles = [f"Layout: {heading}"]
             self.placement.value = as_html(arrays)
@@ -154,8 +161,15 @@ class ControlPanel(SummarizedBox):
         where = {"devices": self.devices.value, "mesh": self.mesh.value, "processes": self.processes.value}
         arguments = where if name in ("Start", "Resume", "Resize") else {}
         thread = concurrent.futures.ThreadPoolExecutor(1, "panel")
-        self._pending[name] = thread.submit(getattr(self.run, name.lower().replace(" ", "_")), **arguments)
+        command = self._measure if name == "Profile" else getattr(self.run, name.lower().replace(" ", "_"))
+        self._pending[name] = thread.submit(command, **arguments)
         thread.shutdown(wait=False)
+
+    def _measure(self) -> None:
+        from workbench.programs.profiles.profile import load_profile
+
+        folder = self.run.profile()
+        self._measured = f"{load_profile(folder)}\nFor more, use wb.load_profile({json.dumps(str(folder))})."
 
     def _collect_commands(self) -> None:
         for name, command in list(self._pending.items()):
@@ -207,6 +221,7 @@ class ControlPanel(SummarizedBox):
         steps = f"Checkpoints: {', '.join(map(str, run.checkpoints[-20:])) or 'none'}"
         saved = ". ".join(filter(None, [steps, describe_mirror(run.files)]))
         self.checkpoints.value = as_html(saved)
+        self.profile.value = self._measured and as_html(self._measured)
         if picture:
             rows = run.files.metrics.read()
             loss = [f"Training loss: {row['loss']:.3f}" for row in rows[-1:]]

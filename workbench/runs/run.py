@@ -376,7 +376,7 @@ class Run:
           steps: How many of the next steps to trace. A pause or the run's end cuts that short.
 
         Returns:
-          The trace's folder, for XProf or TensorBoard. Perfetto opens the `.trace.json.gz` in it.
+          The trace's folder, for `wb.load_profile`, XProf or TensorBoard. Perfetto opens the `.trace.json.gz` in it.
         """
         command = Command("profile", steps=whole_number("steps", steps) or 1)
         steering.send(self.files, command)

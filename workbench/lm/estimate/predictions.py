@@ -199,14 +199,14 @@ def estimate_task(config: LanguageConfig, sizes: dict[str, int], chip: Hardware)
     for collective in report.collectives:
         traffic[",".join(collective.axes)] += collective.total_bytes
         if collective.groups is not None and collective.bytes:
-            once = chip.collective_seconds(collective.kind, collective.bytes / chip.link_efficiency, collective.groups)
+            once = chip.collective_seconds(collective.kind, collective.bytes, collective.groups)
             on_links += (collective.count or 1) * once
     state = bytes_per_device(program.state)
     peak = report.peak_bytes or math.nan
     memory = {"state": state, "activations": peak - state}
     seconds = {
-        "compute": report.flops / chip.flops / chip.product_efficiency,
-        "memory bandwidth": 2 * peak / chip.memory_bandwidth / chip.memory_efficiency,
+        "compute": chip.product_seconds(report.flops, 2),
+        "memory bandwidth": chip.memory_seconds(2 * peak),
         "weight traffic": 0.0,
         "activation traffic": on_links,
         "Muon": 0.0,

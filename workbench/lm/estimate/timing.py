@@ -87,7 +87,7 @@ def _streamed_outside_the_layers(step: Footprint) -> float:
 
 
 def _product_seconds(flops: float, dtype: str, chip: Hardware) -> float:
-    return flops / chip.product_rate(4 if dtype == "float32" else 2) / chip.product_efficiency
+    return chip.product_seconds(flops, 4 if dtype == "float32" else 2)
 
 
 def _idle_share(rows: int, columns: int, cores: int) -> float:
@@ -117,20 +117,19 @@ def _on_links(moved: Iterable[transfers.Transfer], step: Footprint, chip: Hardwa
         if transfer.bytes:
             span = step.share.ways(names[min(map(names.index, transfer.axes)) :])
             time = chip.seconds if transfer.is_ring else chip.all_to_all_seconds
-            total += time(transfer.bytes / chip.link_efficiency, transfer.passes, step.share.ways(transfer.axes), span)
+            total += time(transfer.bytes, transfer.passes, step.share.ways(transfer.axes), span)
     return total
 
 
 def _on_the_chip(step: Footprint, chip: Hardware) -> dict[str, float]:
     p, m = step.share, step.model
-    bandwidth = chip.memory_bandwidth * chip.memory_efficiency
     if isinstance(step, CompiledFootprint):
         compute = _product_seconds(step.flops, m.dtype, chip)
-        return {"compute": compute, "memory bandwidth": step.streamed_bytes / bandwidth}
-    attention = _product_seconds(_attention_flops(step, chip), m.dtype, chip) * chip.product_efficiency
+        return {"compute": compute, "memory bandwidth": chip.memory_seconds(step.streamed_bytes)}
+    attention = chip.attention_seconds(_attention_flops(step, chip), 4 if m.dtype == "float32" else 2)
     layer = {
-        "compute": _product_seconds(_product_flops(step, chip), m.dtype, chip) + attention / chip.attention_efficiency,
-        "memory bandwidth": _streamed_by_a_layer(step, chip) / bandwidth,
+        "compute": _product_seconds(_product_flops(step, chip), m.dtype, chip) + attention,
+        "memory bandwidth": chip.memory_seconds(_streamed_by_a_layer(step, chip)),
     }
     if chip.cores or chip.kernel_latency:
         layer["small kernels"] = _small_kernels(step, chip)
@@ -138,7 +137,7 @@ def _on_the_chip(step: Footprint, chip: Hardware) -> dict[str, float]:
     useful = step.microbatches * m.layers / p.stages
     seconds = {name: useful * each for name, each in layer.items()}
     seconds["compute"] += _product_seconds(head * step.head_tokens * step.head_passes, m.dtype, chip)
-    seconds["memory bandwidth"] += _streamed_outside_the_layers(step) / bandwidth
+    seconds["memory bandwidth"] += chip.memory_seconds(_streamed_outside_the_layers(step))
     if step.schedule:
         seconds[_BUBBLE] = (step.layer_passes - useful) * sum(layer.values())
     return seconds
@@ -163,7 +162,7 @@ def exposed_seconds(seconds: dict[str, float], chip: Hardware) -> dict[str, floa
     if _BUBBLE in seconds or chip.platform == "gpu" and seconds["activation traffic"]:
         return seconds
     on_chip = seconds["compute"] + seconds["memory bandwidth"] + seconds.get("small kernels", 0)
-    return seconds | {"weight traffic": max(0, seconds["weight traffic"] - on_chip)}
+    return seconds | {"weight traffic": chip.unhidden_seconds(seconds["weight traffic"], on_chip)}
 
 
 def step_seconds(seconds: dict[str, float], chip: Hardware) -> float:

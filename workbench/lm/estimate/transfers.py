@@ -8,6 +8,8 @@ from workbench.devices.hardware import received_fraction
 from workbench.lm.estimate.footprint import Footprint
 from workbench.sharding.specs import Axes
 
+_COMBINED_BYTES = 30 * 2**20  # XLA's default threshold on GPUs
+
 
 @dataclasses.dataclass(frozen=True)
 class Transfer:
@@ -62,12 +64,22 @@ def _layer_weights(step: Footprint, name: str) -> Iterator[Transfer]:
     yield from _gathered_and_reduced(step, name, each, count * (2 * layers + spare), count * (layers + spare))
 
 
+def _share_of_a_call(step: Footprint, name: str) -> float:
+    """XLA combines a layer's small collectives into one. Where weights are gathered ahead, it combines them all."""
+    p = step.share
+    sizes = {each: elements for each, (_, elements) in p.gathered.items() if each.startswith("layers/")}
+    if step.prefetches:
+        return sizes[name] / sum(sizes.values())
+    return min(1, sizes[name] * p.itemsize / step.model.layers / _COMBINED_BYTES)
+
+
 def weight_transfers(step: Footprint) -> Iterator[Transfer]:
     """Gathering weights, forward and backward, and reducing their gradients."""
     p, m = step.share, step.model
     for name, (axes, elements) in p.gathered.items():
         if name.startswith("layers/"):
-            yield from _layer_weights(step, name)
+            share = _share_of_a_call(step, name)
+            yield from (dataclasses.replace(each, passes=share * each.passes) for each in _layer_weights(step, name))
             continue
         if name == "embedding" and step.looks_up_in_place:
             others = tuple(axis for axis in p.token_axes + p.stage_axes if axis not in axes)

@@ -54,7 +54,7 @@ class _Diagnosis:
         bar.update()
         self.context = context_of(compiled, staged.mesh, staged.names)
         self.editor = Editor(staged.lowered, self.context.names, self.context.sizes)
-        self.report, flow = read(compiled.as_text() or "", self.context)
+        self.report, flow, *_ = read(compiled.as_text() or "", self.context)
         self.result_specs = result_specs(compiled)
         self.state = find_state(self.editor, flow.results)
         self.fixes: Edits = {}

@@ -5,6 +5,7 @@ import collections
 import html
 import linecache
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from workbench.display.style import Figure
@@ -22,6 +23,7 @@ CONTEXT_LINES = 5
 MAX_LINE_LENGTH = 200
 NO_FILE = "(no line)"
 MAX_TABLE_ROWS = 200
+_LEAST_HELD_SHARE = 0.02  # of the peak, for an array to be shown at its line
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
@@ -41,51 +43,67 @@ td:first-child {text-align: right; white-space: nowrap}
 
 
 class Line(NamedTuple):
-    """`number` is 0 where lines are left out."""
+    """`number` is 0 where lines are left out. `held` is its bytes at the peak, and `measured` its time in a trace."""
 
     number: int
     text: str
     rows: tuple[Row, ...] = ()
+    held: float = 0
+    measured: float = 0
 
     @property
     def margin(self) -> str:
-        if not self.rows:
-            return ""
         waited = sum(row.waiting_seconds for row in self.rows)
-        return size_text(sum(row.bytes for row in self.rows)) + f", {format_seconds(waited)}" * bool(waited)
+        parts = [f"{format_seconds(self.measured)} measured"] * bool(self.measured)
+        parts += [size_text(sum(row.bytes for row in self.rows))] * bool(self.rows)
+        parts += [format_seconds(waited)] * bool(waited and not self.measured)
+        return ", ".join(parts + [f"holds {size_text(self.held)}"] * bool(self.held))
 
 
 def _source(file: str) -> list[str]:
     """A report may come from anyone, so it can show only Python files and notebook cells."""
     is_cell = file.startswith("<") and file in linecache.cache
+    linecache.checkcache(file)
     return linecache.getlines(file) if file.endswith(".py") or is_cell else []
 
 
-def _lines(file: str, rows: dict[int, list[Row]]) -> list[Line]:
+def _lines(file: str, blamed: dict[int, Line]) -> list[Line]:
     source = _source(file)
-    near = {number + offset for number in rows for offset in range(-CONTEXT_LINES, CONTEXT_LINES + 1)}
+    near = {number + offset for number in blamed for offset in range(-CONTEXT_LINES, CONTEXT_LINES + 1)}
     lines: list[Line] = []
-    for number in sorted(number for number in near if number in rows or 0 < number <= len(source)):
+    for number in sorted(number for number in near if number in blamed or 0 < number <= len(source)):
         if lines and source and number > lines[-1].number + 1:
             lines.append(Line(0, "⋮"))
         text = source[number - 1] if 0 < number <= len(source) else "(the source is not on this machine)" * bool(number)
-        lines.append(
-            Line(number, hide_secrets(text).rstrip().expandtabs()[:MAX_LINE_LENGTH], tuple(rows.get(number, ())))
-        )
+        shown = hide_secrets(text).rstrip().expandtabs()[:MAX_LINE_LENGTH]
+        lines.append(blamed.get(number, Line(number, ""))._replace(text=shown))
     return lines
 
 
-def listings(report: Report) -> dict[str, list[Line]]:
-    """Returns, by a title for each file, its lines that have collectives and those around them, the costliest first."""
-    by_file: dict[str, dict[int, list[Row]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+def listings(report: Report, measured: Mapping[Frame, float] | None = None) -> dict[str, list[Line]]:
+    """Returns, by a title for each file, its costly lines and those around them. The costliest file comes first."""
+    rows: dict[Frame, list[Row]] = collections.defaultdict(list)
     for row in rows_of(report):
-        frame = row.frame or Frame(NO_FILE, 0)
-        by_file[frame.file][frame.line].append(row)
-    totals = {file: sum(row.bytes for rows in lines.values() for row in rows) for file, lines in by_file.items()}
-    ranked = sorted(by_file, key=lambda file: -math.inf if math.isnan(totals[file]) else -totals[file])
+        rows[row.frame or Frame(NO_FILE, 0)].append(row)
+    held: dict[Frame, float] = collections.defaultdict(float)
+    for array in report.memory_use.at_peak:
+        if array.frame and array.bytes >= _LEAST_HELD_SHARE * (report.peak_bytes or 0):
+            held[array.frame] += array.bytes
+    measured = measured or {}
+    by_file: dict[str, dict[int, Line]] = collections.defaultdict(dict)
+    for frame in {**rows, **held, **measured}:
+        by_file[frame.file][frame.line] = Line(frame.line, "", tuple(rows[frame]), held[frame], measured.get(frame, 0))
+
+    def total(file: str) -> float:
+        return sum(row.bytes for line in by_file[file].values() for row in line.rows)
+
+    def rank(file: str) -> tuple[float, float]:
+        seconds = sum(line.measured for line in by_file[file].values())
+        return -seconds, -math.inf if math.isnan(total(file)) else -total(file)
+
     return {
-        f"{place}. {Frame(file, 0).file_name}: {size_text(totals[file])}": _lines(file, by_file[file])
-        for place, file in enumerate(ranked, 1)
+        f"{place}. {Frame(file, 0).file_name}: {size_text(total(file))}": _lines(file, by_file[file])
+        for place, file in enumerate(sorted(by_file, key=rank), 1)
     }
 
 

@@ -49,18 +49,18 @@ def _coverage(spans: Sequence[Span], report: Report, edges: np.ndarray) -> dict[
     return before
 
 
-def _time_unit(seconds: float) -> tuple[str, float]:
+def time_unit(seconds: float) -> tuple[str, float]:
     return ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
 
 
-def _draw_lanes(axes: Any, spans: Sequence[Span], seconds: float, report: Report, title: str) -> None:
+def draw_lanes(axes: Any, spans: Sequence[Span], seconds: float, report: Report, title: str) -> None:
     """Each column of pixels mixes the colours of what runs in its time, so that many short spans still show."""
     edges = np.linspace(0, seconds, _COLUMNS + 1)
     ink = np.zeros((len(_LANES), _COLUMNS, 3))
     for (lane, color), before in _coverage(spans, report, edges).items():
         share = np.diff(before) / edges[1]
         ink[_LANES.index(lane)] += share[:, None] * (1 - np.array(to_rgb(color)))
-    unit, scale = _time_unit(seconds)
+    unit, scale = time_unit(seconds)
     for row, pixels in enumerate(np.clip(1 - ink, 0, 1)):
         axes.imshow(pixels[None], extent=(0, seconds * scale, row + 0.4, row - 0.4), aspect="auto")
     style.label_rows(axes, _LANE_NAMES)
@@ -77,7 +77,7 @@ def _loops(spans: Sequence[Span], runs: int = 1) -> Iterator[tuple[float, Span]]
 
 
 def _draw_waits(axes: Any, waits: list[tuple[str, float, str]]) -> None:
-    unit, scale = _time_unit(waits[0][1])
+    unit, scale = time_unit(waits[0][1])
     style.captioned_bars(axes, waits, 1 / scale)
     axes.set_xlabel(f"{unit} of waiting, over all runs")
     axes.set_title("The longest waits", loc="left")
@@ -112,10 +112,10 @@ def draw_timeline(report: Report) -> Figure:
         kinds = dict.fromkeys(collective.kind for collective in report.collectives)
         handles = [Patch(color=KIND_COLORS.get(kind, style.GREY), label=kind) for kind in kinds]
         key.legend(handles=handles, loc="center", ncols=5, columnspacing=1, handlelength=1)
-        _draw_lanes(parts[0].subplots(), report.schedule, seconds, report, "The whole program")
+        draw_lanes(parts[0].subplots(), report.schedule, seconds, report, "The whole program")
         if loop:
             which = "the loop that waits longest" if waits else "the longest loop"
-            _draw_lanes(
+            draw_lanes(
                 parts[1].subplots(),
                 loop.inside,
                 loop.seconds / loop.trips,

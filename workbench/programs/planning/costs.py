@@ -67,7 +67,8 @@ class _Pricing:
 
     @property
     def seconds(self) -> float:
-        hidden = 0 if self.chip.virtual else _HIDDEN_SHARE * min(self.weights_seconds, self.compute / 2)
+        unhidden = self.chip.unhidden_seconds(self.weights_seconds, self.compute / 2)
+        hidden = 0 if self.chip.virtual else _HIDDEN_SHARE * (self.weights_seconds - unhidden)
         return self.compute + sum(self.waits.values()) - hidden
 
     def move(self, kind: str, axes: Sequence[str], size: float, runs: int, is_weight: bool = False) -> None:
@@ -105,9 +106,9 @@ class _Pricing:
                 self.move("all-to-all", own, array.bytes / strategy.ways(*axes) * strategy.ways(own), 2 * runs)
         specs = list(map(tuple, needed))
         if term.flops:
-            seconds = term.flops / self.chip.product_rate(round(stablehlo.itemsize(arrays[0].dtype)))
+            seconds = self.chip.product_seconds(term.flops, round(stablehlo.itemsize(arrays[0].dtype)))
             moved = sum(array.bytes / strategy.ways(*spec) for array, spec in zip(arrays, specs))
-            self.compute += runs * max(seconds / strategy.ways(*axes), moved / self.chip.memory_bandwidth)
+            self.compute += runs * max(seconds / strategy.ways(*axes), self.chip.memory_seconds(moved))
             self.product_seconds += runs * seconds / strategy.ways(*axes)
             self.all_product_seconds += runs * seconds
         for at, (array, spec) in enumerate(zip(arrays, specs) if term.reads_whole else ()):
@@ -220,7 +221,7 @@ class Costs:
         written = sum(
             runs * array.bytes / strategy.ways(*pricing.stored(array)) for array, runs in self._written.items()
         )
-        pricing.compute += 2 * _UNFUSED_SHARE * written / self._chip.memory_bandwidth
+        pricing.compute += self._chip.memory_seconds(2 * _UNFUSED_SHARE * written)
         return pricing
 
     def _seconds(self, strategy: Strategy) -> float:

@@ -15,7 +15,7 @@ _SLOWEST_SHOWN = 8  # times the best
 def draw_candidates(plan: Plan) -> Figure:
     best = plan.candidates[0]
     shown = [each for each in plan.candidates if each.seconds <= _SLOWEST_SHOWN * best.seconds or each.is_compiled]
-    notes = ["Times are predictions at the chip's peak figures."]
+    notes = ["Times are predictions at the chip's measured rates."]
     notes += [f"{len(plan.candidates) - len(shown):,} much slower candidates are left out."] * (
         shown != list(plan.candidates)
     )

@@ -80,7 +80,7 @@ class Plan:
       in_shardings: For each argument, a tree of `NamedSharding`s.
       out_shardings: The same for the result.
       step: The step, jitted, with its constraints and donations. It can be called, audited or traced again.
-      report: Its audit. Times are predictions at the chip's peak figures.
+      report: Its audit. The plan was chosen by its `expected_seconds`, which is a prediction.
       constrained: The step with its constraints and no `jit`, for a `jax.jit` with options of your own.
       donate_argnums: The positions of the arguments that are state.
       constraints: Each has the `expression` in your source to wrap, its `spec`, and the `code` to put in its place.

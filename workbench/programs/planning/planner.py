@@ -187,9 +187,8 @@ class Planner:
             compiled = lowered.compile(stages.quick_options(runtime.target_of(mesh).platform))
         self._traced.is_reusable = False
         names = {f"arrays[{at}]": path.removesuffix(".value") for at, path in enumerate(self._paths)}
-        return read(compiled.as_text() or "", dataclasses.replace(context_of(compiled, mesh, names), chip=self._chip))[
-            0
-        ]
+        context = dataclasses.replace(context_of(compiled, mesh, names), chip=self._chip)
+        return read(compiled.as_text() or "", context).report
 
     def _unruled(self) -> tuple[str, ...]:
         blame = Blame(

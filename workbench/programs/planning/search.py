@@ -35,8 +35,8 @@ _NEARLY_AS_FAST = 1.02
 
 
 def _seconds(report: Report) -> float:
-    """Returns a report's time. If a loop's length is not known, that of its collectives for one pass stands in."""
-    seconds = report.seconds or 0.0
+    """Returns a report's expected time. If a loop's length is not known, its schedule for one pass stands in."""
+    seconds = report.expected_seconds or 0.0
     return sum(span.seconds * span.trips for span in report.schedule) if math.isnan(seconds) else seconds
 
 
@@ -158,7 +158,7 @@ def autoshard(step: Any, *args: Any, devices: Any = None, mesh: Any = None, hard
 
     Example:
       >>> plan = wb.autoshard(step, state, batch, devices=32, hardware="h100")
-      >>> plan.mesh, plan.report.seconds
+      >>> plan.mesh, plan.report.expected_seconds
     """
     check_function("step", step)
     if isinstance(mesh, Mesh) and devices is not None:

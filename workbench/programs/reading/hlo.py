@@ -218,18 +218,32 @@ class Computation(dict[str, Instruction]):
         return users
 
 
+def stated_devices(text: str) -> int | None:
+    partitions = re.search(r"num_partitions=(\d+)", text)
+    return int(partitions[1]) if partitions else None
+
+
+def _implied_devices(text: str) -> int:
+    """Returns the count that the shardings and the groups show, in text that was printed from a proto."""
+    tiles = re.findall(r"(?:devices=|replica_groups=)\[([\d,]+)\]", text)
+    listed = set(re.findall(r"replica_groups=\{(\{[\d,{}]*)", text))
+    counts = [*(math.prod(integers(each)) for each in tiles), *(max(integers(each), default=0) + 1 for each in listed)]
+    return max(counts, default=1)
+
+
 class Module:
-    """A program: its computations by name.
+    """A program: its computations by name. `devices` is their count, for a text that does not state it.
 
     Attributes:
       aliases: For each result that is written over a donated argument, that argument's number.
+      wrapped_by: For the one instruction inside an asynchronous start, that start.
     """
 
-    def __init__(self, text: str):
+    def __init__(self, text: str, devices: int | None = None):
         self.computations: dict[str, Computation] = {}
         self.entry = ""
-        partitions = re.search(r"num_partitions=(\d+)", text)
-        self.devices = int(partitions[1]) if partitions else 1
+        self.wrapped_by: dict[str, str] = {}
+        self.devices = stated_devices(text) or devices or _implied_devices(text)
         header = re.search(r"input_output_alias=\{ (.*?) \}", text)
         pairs = re.findall(r"\{(\d*)\}: \((\d+)", header[1] if header else "")
         self.aliases = {int(result or 0): int(argument) for result, argument in pairs}
@@ -254,6 +268,7 @@ class Module:
         if wrapped is None or len(wrapped) != len(wrapped.parameters) + 1:
             return op
         inner = wrapped.root
+        self.wrapped_by[inner.name] = op.name
         operands = tuple(op.operands[int(wrapped[name].arguments)] for name in inner.operands)
         own = re.sub(r"calls=[^,]*", "", op.attributes)
         attributes = re.sub(r"output_to_operand_aliasing=\{.*?\)\}", "", inner.attributes) + own

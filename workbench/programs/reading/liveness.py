@@ -220,7 +220,7 @@ def _describe(buffer: _Buffer, flow: Flow, places: Places, arguments: Sequence[A
         operation = f"{name}, gathered" if operation == "all-gather" else f"{name}, copied"
     elif operation == "dynamic_update_slice" and "while/body" in buffer.op.scope:
         operation = "stacked by a loop"
-    return Alive(operation, array.shape, array.dtype, array.bytes, place.source, place.phase, spec)
+    return Alive(operation, array.shape, array.dtype, array.bytes, place.source, place.phase, spec, place.frame)
 
 
 def memory_use(module: Module, flow: Flow, places: Places, arguments: Sequence[Argument]) -> MemoryUse:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.devices.hardware import Hardware
 from workbench.errors import WorkbenchError
@@ -24,6 +24,7 @@ _ATTENTION_MARKS = {
     "blockwise": r'op_name="[^"]*attention_blockwise',
     "tokamax": r'op_name="[^"]*attention_tokamax',
     "cudnn": r"__cudnn\$fmha",
+    "transformer engine": r'custom_call_target="te_fused_attn',
     "splash": r"splash_m[hq]a_",
 }
 
@@ -37,6 +38,7 @@ class Context:
       specs: Of the arguments, in order.
       names: Better names for arguments than the text's.
       memory: The compiler's plan, as the bytes at the peak and the temporaries among them.
+      devices: Their count, where neither the mesh nor the text gives it.
     """
 
     platform: str
@@ -45,6 +47,7 @@ class Context:
     specs: Sequence[Spec | None] = ()
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     memory: tuple[int, int] | None = None
+    devices: int | None = None
 
 
 def planned_memory(analysis: Any) -> tuple[int, int] | None:
@@ -53,6 +56,16 @@ def planned_memory(analysis: Any) -> tuple[int, int] | None:
         return None
     held = analysis.argument_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
     return held + analysis.temp_size_in_bytes, analysis.temp_size_in_bytes
+
+
+def device_memory(allocations: Sequence[tuple[int, int, bool]], platform: str) -> tuple[int, int] | None:
+    """Returns `Context.memory` for a plan's allocations, each as its bytes, its colour and whether it is temporary.
+
+    Colour 5 is the host's memory. On a TPU, any colour but 0 is one of the chip's own small memories, such as VMEM.
+    """
+    kept = [each for each in allocations if (each[1] == 0 if platform == "tpu" else each[1] != 5)]
+    temporary = sum(size for size, _, is_temporary in kept if is_temporary)
+    return (sum(size for size, *_ in kept), temporary) if kept else None
 
 
 def better_name(name: str, names: Mapping[str, str]) -> str:
@@ -82,9 +95,22 @@ def _pipeline(text: str) -> PipelineSchedule | None:
     return PipelineSchedule(*map(int, scope.groups())) if scope else None
 
 
-def read(text: str, context: Context) -> tuple[Report, Flow]:
-    """Returns the report, and how the arguments flow through the program."""
-    module = hlo.Module(text)
+class Reading(NamedTuple):
+    """A program's report, with what it was made from.
+
+    Attributes:
+      expected: By instruction, its time at measured rates for one run, and how often it runs.
+    """
+
+    report: Report
+    flow: Flow
+    module: hlo.Module
+    places: Places
+    expected: Mapping[str, tuple[float, int | None]]
+
+
+def read(text: str, context: Context) -> Reading:
+    module = hlo.Module(text, math.prod(context.sizes.values()) if context.sizes else context.devices)
     if not module.entry:
         raise WorkbenchError("This backend gives no text of its compiled program, so there is nothing to audit.")
     sizes = dict(context.sizes) if math.prod(context.sizes.values()) == module.devices else {}
@@ -92,8 +118,12 @@ def read(text: str, context: Context) -> tuple[Report, Flow]:
     flow = Flow(module, sizes, arguments)
     places = Places(module)
     chip = context.chip
-    reader = Reader(module, sizes, chip, flow, places)
+    reader = Reader(module, sizes, chip and chip.at_peak(), flow, places)
     cost = reader.walk(module.entry, 1)
+    realistic = Reader(module, sizes, chip, flow, places) if chip else reader
+    expected = realistic.walk(module.entry, 1) if chip else cost
+    if module.devices == 1 and reader.collectives:
+        reader.unread["the number of devices, which this text does not state; give the mesh"] = True
     if context.memory is None:
         reader.unread["the compiler's plan of memory; memory() is worked out from the program alone"] = False
     peak, temporary = context.memory or (None, None)
@@ -119,9 +149,10 @@ def read(text: str, context: Context) -> tuple[Report, Flow]:
         schedule=cost.spans,
         memory_use=memory_use(module, flow, places, arguments),
         pipeline=_pipeline(text),
+        expected_seconds=(math.nan if is_unsized else expected.seconds) if chip else None,
         capacity=chip.memory if chip else None,
     )
-    return report, flow
+    return Reading(report, flow, module, places, realistic.priced)
 
 
 def read_program(

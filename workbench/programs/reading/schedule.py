@@ -31,7 +31,10 @@ class Cost:
 
 
 class Schedule:
-    def __init__(self) -> None:
+    """While the links are busy, a kernel takes `slowdown` times as long."""
+
+    def __init__(self, slowdown: float = 1.0):
+        self._slowdown = slowdown
         self._total = Cost()
         self._spans: list[Span] = []
         self._links_free: tuple[float, int | None] = (0.0, None)  # when, and after which collective
@@ -50,15 +53,16 @@ class Schedule:
         if self._total.seconds > start:
             self._spans.append(Span("compute", start, self._total.seconds - start))
 
-    def add(self, name: str, cost: Cost, is_asynchronous: bool) -> None:
-        """Adds an instruction. An asynchronous collective overlaps with the kernels up to its `finish`."""
+    def add(self, name: str, cost: Cost, is_asynchronous: bool) -> float:
+        """Adds an instruction, and returns its time. An asynchronous one overlaps with kernels until `finish`."""
         self._total.flops += cost.flops
         self._total.products += cost.products
         self._total.busy += cost.busy
         self._total.linked += cost.linked
         if not cost.linked:
-            self._compute(cost.seconds)
-            return
+            beside_links = min(max(0, self._links_free[0] - self._total.seconds), self._slowdown * cost.seconds)
+            self._compute(seconds := cost.seconds + beside_links * (1 - 1 / self._slowdown))
+            return seconds
         if not is_asynchronous:
             self._wait_until(*self._links_free)
         start = max(self._total.seconds, self._links_free[0])
@@ -68,6 +72,7 @@ class Schedule:
         self._arrivals[name] = self._links_free = (start + cost.seconds, last)
         if not is_asynchronous:
             self._total.seconds = start + cost.seconds
+        return cost.seconds
 
     def rename(self, name: str, new_name: str) -> None:
         self._arrivals[new_name] = self._arrivals.get(name, (0.0, None))

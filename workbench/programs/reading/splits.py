@@ -48,7 +48,7 @@ def replica_groups(attributes: str, devices: int) -> np.ndarray | None:
     """Returns `[group, member]` device numbers, or None for a spelling that is not known."""
     _, found, text = attributes.partition("replica_groups=")
     if not found or text.startswith("{}"):
-        return np.arange(devices)[None]
+        return np.arange(devices)[None] if devices > 1 else None  # one device needs none, so the count was lost
     if match := re.match(r"\{((?:\{[\d, ]*\},? ?)+)\}", text):
         groups = [integers(group) for group in re.findall(r"\{([^}]*)\}", match[1])]
         return np.array(groups) if len(set(map(len, groups))) == 1 else None

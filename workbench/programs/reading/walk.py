@@ -134,6 +134,7 @@ class Reader:
 
     Attributes:
       unread: Notes on what could not be read, each with whether work is missing because of it.
+      priced: By instruction that runs on its own, its time for one run or NaN, and how often it runs.
     """
 
     def __init__(self, module: hlo.Module, sizes: Mapping[str, int], chip: Hardware | None, flow: Flow, places: Places):
@@ -144,22 +145,28 @@ class Reader:
         self.places = places
         self.collectives: list[Collective] = []
         self.unread: dict[str, bool] = {}
+        self.priced: dict[str, tuple[float, int | None]] = {}
+        self._gaps = 0  # how often work could not be read
 
     def walk(self, name: str, count: int | None, fused: bool = False) -> Cost:
         """Collects the collectives of a computation that runs `count` times, and returns the cost of one run."""
-        schedule = Schedule()
+        schedule = Schedule(self.chip.overlap_slowdown if self.chip else 1)
         for op in self.module.computations[name].values():
             if op.opcode.endswith("-done"):
                 schedule.finish(op.operands[0])
             elif op.opcode.endswith("-update"):
                 schedule.rename(op.operands[0], op.name)
             else:
-                schedule.add(op.name, self._cost(name, op, count, fused), op.opcode.endswith("-start"))
+                gaps = self._gaps
+                seconds = schedule.add(op.name, self._cost(name, op, count, fused), op.opcode.endswith("-start"))
+                if not fused:
+                    self.priced[op.name] = seconds if gaps == self._gaps else math.nan, count
         return schedule.close()
 
     def _note(self, note: str, body: hlo.Computation, op: hlo.Instruction, lacks_work: bool = True) -> None:
         """`note` has `{}` for the instruction's line."""
         self.unread[note.replace("{}", self.places.of(body, op).source)] = lacks_work
+        self._gaps += lacks_work
 
     def _cost(self, name: str, op: hlo.Instruction, count: int | None, fused: bool) -> Cost:
         body = self.module.computations[name]
@@ -175,22 +182,23 @@ class Reader:
             self._note("the time of a copy to or from the host at {}", body, op)
         cost = self.walk(op.called[0], count, fused=True) if op.kind == "fusion" else self._arithmetic(body, op)
         if self.chip and not fused and not (cost.linked and not cost.busy):  # a collective's copies are its own
-            cost.busy = max(cost.busy, streamed_bytes(self.module, body, op) / self.chip.memory_bandwidth)
+            streamed = streamed_bytes(self.module, body, op)
+            cost.busy = max(cost.busy, self.chip.memory_seconds(streamed)) + bool(streamed) * self.chip.kernel_latency
             cost.seconds = max(cost.seconds, cost.busy)
         return cost
 
     def _arithmetic(self, body: hlo.Computation, op: hlo.Instruction) -> Cost:
         if (flops := grouped_flops(op, body)) is not None:
             self._note(_ROUTING, body, op, lacks_work=False)
-        if (flops := flops or attention_flops(op, body)) is not None:
-            seconds = flops / self.chip.product_rate(2) if self.chip else 0.0
+        if (flops := flops or attention_flops(op, body)) is not None:  # both kinds of kernel reach about one share
+            seconds = self.chip.attention_seconds(flops) if self.chip else 0.0
             return Cost(flops, busy=seconds, seconds=seconds)
         if (flops := instruction_flops(op, body)) is None:
             self._note(f"the work inside {op.target or op.kind} at {{}}", body, op)
             return Cost()
         if not is_product(op):  # its time is that of its memory traffic
             return Cost(flops)
-        seconds = flops / _product_rate(op, body, self.chip) if self.chip else 0.0
+        seconds = flops / _product_rate(op, body, self.chip) / self.chip.product_efficiency if self.chip else 0.0
         return Cost(flops, products=1, busy=seconds, seconds=seconds)
 
     def _loop(self, body: hlo.Computation, op: hlo.Instruction, count: int | None) -> Cost:

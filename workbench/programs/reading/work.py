@@ -150,6 +150,19 @@ def _cudnn(op: Instruction, body: Computation) -> float | None:
     return (_BACKWARD if "Backward" in op.target else _FORWARD) * 2 * width * math.prod(rows_and_heads) * each
 
 
+def _transformer_engine(op: Instruction) -> float | None:
+    """Its settings give the sizes. Masks 2 to 5 are causal, and it skips what they and a window hide."""
+    settings = {name: int(value) for name, value in re.findall(r"(\w+) = (-?\d+) : i\d+", op.attributes)}
+    if not {"input_batch", "attn_heads", "q_max_seqlen", "kv_max_seqlen"} <= set(settings):
+        return None
+    queries, keys, window = settings["q_max_seqlen"], settings["kv_max_seqlen"], settings.get("window_size_left", -1)
+    is_causal = settings.get("mask_type", 0) >= 2 and queries == keys
+    each = _visible(queries, window + 1 if window >= 0 else None) if is_causal else queries * keys
+    width = settings.get("qk_head_dim") or settings.get("head_dim", 0)
+    products = _BACKWARD if "backward" in op.target else _FORWARD
+    return products * 2 * width * settings["input_batch"] * settings["attn_heads"] * each
+
+
 def _products_of_tokamax(op: Instruction, query: Array, arrays: list[Array]) -> int:
     """The forward kernel takes three arrays of the query's rank. The backward ones also take the output's gradient."""
     if sum(len(array.shape) == len(query.shape) and array.dtype == query.dtype for array in arrays) == 3:
@@ -169,6 +182,8 @@ def attention_flops(op: Instruction, body: Computation) -> float | None:
     """
     if op.target.startswith("__cudnn$fmha"):
         return _cudnn(op, body)
+    if op.target.startswith("te_fused_attn"):
+        return _transformer_engine(op)
     scope = op.target and re.search(r"attention_(tokamax|splash)(?:_window_(\d+))?", op.scope)
     if not scope or not op.target.startswith(("mosaic_gpu", "tpu_custom_call")):
         return None

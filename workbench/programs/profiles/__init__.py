@@ -1,0 +1,1 @@
+"""Reading a trace: the measured time of a program, beside the prediction."""
