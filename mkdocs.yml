@@ -40,6 +40,8 @@ nav:
   - How-to guides:
       - docs/how-to/shard-a-step.md
       - docs/how-to/find-a-mistake.md
+      - docs/how-to/verify-a-step.md
+      - docs/how-to/read-a-trace.md
       - docs/how-to/guard-a-step.md
       - docs/how-to/plan-a-run.md
       - docs/how-to/use-muon.md

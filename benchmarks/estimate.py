@@ -51,7 +51,7 @@ def compare(model: str | dict, overrides: dict, sizes: str, hardware: str) -> di
         "traffic error %": 100 * (sum(predicted.traffic.values()) / found.bytes - 1),
         "peak GiB": found.peak_bytes / 2**30,
         "memory error %": 100 * (predicted.peak_bytes / found.peak_bytes - 1),
-        "audit s": found.seconds,
+        "expected s": found.expected_seconds,
         "estimate s": predicted.step_seconds,
     }
 

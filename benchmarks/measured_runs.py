@@ -24,7 +24,6 @@ H100 = CHIPS["h100"]
 HARDWARE = {
     "h100": H100,
     "h100 on EFA": dataclasses.replace(H100, network_latency=H100.network_latency + EFA_LATENCY),
-    "large kernels only": dataclasses.replace(H100, call_latency=0, network_latency=0, kernel_latency=0, cores=None),
 }
 
 

@@ -23,6 +23,7 @@ from .programs.figures.explorer import audit_explorer as audit_explorer
 from .programs.planning.search import autoshard as autoshard
 from .programs.profiles.profile import load_profile as load_profile
 from .programs.profiles.profile import profile as profile
+from .programs.verification.verify import verify as verify
 from .runs.checkpoints.foreign.restore import inspect_checkpoint as inspect_checkpoint
 from .runs.checkpoints.foreign.restore import restore_checkpoint as restore_checkpoint
 from .runs.config import Config as Config

@@ -39,7 +39,7 @@ MARKER = "<!-- `make docs` writes the rest of this page from the code. -->"
 SUBJECTS = {
     "Meshes, layouts and reshards": "setup make_mesh filter_spec resolve_spec layout plan_reshard",
     "Planning": "autoshard",
-    "Audits": "audit load_audit diagnose train_step",
+    "Audits": "audit load_audit diagnose verify train_step",
     "Traces": "profile load_profile",
     "Estimates": "estimate rank_meshes Hardware",
     "Optimizers": "sharded_muon scale_by_sharded_muon per_matrix MatrixAxes",

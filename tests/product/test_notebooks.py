@@ -86,7 +86,7 @@ def test_a_notebook_runs(path, changed, tmp_path):
         (1, {"mesh_sizes": "x=4,y=2", "rows": 8, "columns": 16}, [4 * 16 * 4, "x", 2]),
         (2, {"x_size": 4, "y_size": 2, "rows": 8, "train_meshes": ["data=2"]}, ["all-to-all", 2 * 8 * 4, 8 * 8 * 4]),
         (3, {"mesh_sizes": "fsdp=4", "shapes": {"own": [4, 128, 512]}}, ["all-to-all", 2 * 256 * 3 / 4, 4]),
-        (14, {"length": 1024}, ["down", 0, "cache"]),
+        (14, {"length": 1024}, ["down", 0, "cache", "mean"]),
     ],
 )
 def test_the_compiler_marks_answers_worked_out_by_hand_as_right(number, parameters, by_hand, tmp_path):
@@ -95,4 +95,4 @@ def test_the_compiler_marks_answers_worked_out_by_hand_as_right(number, paramete
     for cell, answer in zip(exercises, by_hand, strict=True):
         cell.source = cell.source.replace("None", repr(answer), 1)
     printed = execute(notebook, SHORTER.get(f"{number:02}", {}) | parameters, tmp_path)
-    assert printed.count("\nRight. The compiler's answer") == 3, printed
+    assert printed.count("\nRight. The compiler's answer") == len(by_hand), printed

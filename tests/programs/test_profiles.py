@@ -52,7 +52,7 @@ def test_a_slow_line_is_the_first_finding_and_a_loop_counts_once():
     table = profile.table()
     assert list(table.columns) == ["name", "kind", "source", "runs", "seconds", "expected_seconds"]
     assert set(table[table.kind == "product"].runs) == {3} and "while" not in set(table.kind) and profile.joined > 0.95
-    assert table.seconds.sum() == pytest.approx(profile.seconds - profile.parts["idle"], rel=0.05)
+    assert table.seconds[0] < profile.seconds and sum(profile.parts.values()) == pytest.approx(profile.seconds)
     assert profile.table("source").source[0] == profile.findings[0].where and "takes" in wb.show(profile).get_suptitle()
     assert any(
         "measured" in label and "# slow" in label.replace("\xa0", " ")

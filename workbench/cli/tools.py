@@ -1,4 +1,4 @@
-"""The commands that need no run: audit, doctor and init."""
+"""The commands that need no run: audit, verify, doctor and init."""
 
 import dataclasses
 import json
@@ -69,6 +69,23 @@ def audit(
     elif save:
         report.save(save)
     raise typer.Exit(1 if has_grown else 0)
+
+
+@app.command()
+def verify(
+    source: Annotated[str, typer.Argument(metavar="CONFIG", help="A bundled name or a path.")],
+    overrides: Overrides = None,
+    mesh: Annotated[
+        list[str] | None, typer.Option(metavar="SIZES", help="A mesh to check. Repeat it for more.")
+    ] = None,
+) -> None:
+    """Check on virtual devices that a config's step gives one device's numbers. Exit with 1 if it does not."""
+    import workbench as wb
+
+    config = load_config(source, parse_overrides(overrides))
+    wb.setup(max((device_count(sizes) or 8 for sizes in mesh or ()), default=8), virtual=True)
+    print(findings := wb.verify(config, mesh or None))
+    raise typer.Exit(1 if findings else 0)
 
 
 @app.command()

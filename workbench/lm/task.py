@@ -90,7 +90,7 @@ class LanguageTask(Task):
         super().__init__(
             init=lambda key: model.first_state(),
             step=lambda state, rows, key: model.step(state, rows),  # the state holds its key, which a fork inherits
-            batch=lambda step: model.rows.place(functools.partial(self._batches.train, step)),
+            batch=lambda step: model.rows.place(functools.partial(self._rows, step)),
             shardings=lambda shapes: model.shardings,
             evaluate=model.summed_cross_entropy,
         )
@@ -178,6 +178,14 @@ class LanguageTask(Task):
         if "batches" not in self._run.kept:
             self._run.kept["batches"] = inputs.open_batches(self._run)
         return self._run.kept["batches"]
+
+    def _rows(self, step: int, numbers: np.ndarray) -> np.ndarray:
+        """Returns rows of a step's batch. Without a run, as in `wb.verify`, their tokens are random."""
+        if self._run:
+            return self._batches.train(step, numbers)
+        count, model = self._config.train.batch_size, self._config.model
+        tokens = np.random.default_rng(step).integers(model.vocab_size or 256, size=(count, model.context + 1))
+        return np.where(((numbers >= 0) & (numbers < count))[..., None], tokens[numbers % count], -1).astype(np.int32)
 
     def batch_shapes(self) -> Any:
         return self.model.rows.packed

@@ -132,7 +132,7 @@ class Body:
         self, jaxpr: Any, found: list[Site], scope: str = "", outer: frozenset = frozenset(), is_mapped: bool = False
     ):
         self._jaxpr = jaxpr
-        self._found = found
+        self.found = found
         self._sites: list[Site] = []
         self._inner: dict[tuple[int, str, int | None], Body] = {}
         self._equations = equations = jaxpr.eqns
@@ -170,8 +170,8 @@ class Body:
 
     def _add(self, variable: Any, equations: Sequence[int], **details: Any) -> Site:
         is_copy = "transpose(" in self._scopes[equations[0]]
-        self._sites.append(site := Site(len(self._found), variable, equations, is_copy=is_copy, **details))
-        self._found.append(site)
+        self._sites.append(site := Site(len(self.found), variable, equations, is_copy=is_copy, **details))
+        self.found.append(site)
         return site
 
     def _add_gradients(self, expression: Expression, group: list[int]) -> None:

@@ -1,5 +1,6 @@
 """A user's step as a function of arrays alone, whether it is plain JAX, Linen, NNX or Equinox."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -70,9 +71,11 @@ def argument_names(fn: Callable[..., Any], count: int) -> list[str]:
     return [name for names in each for name in names]
 
 
-def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
+def _shape_of(array: Any, keeps_sharding: bool) -> jax.ShapeDtypeStruct:
     kind = array if isinstance(array, jax.ShapeDtypeStruct) else jax.typeof(array)
-    return jax.ShapeDtypeStruct(kind.shape, jax.dtypes.canonicalize_dtype(kind.dtype, True), weak_type=kind.weak_type)
+    sharding = _named(getattr(array, "sharding", None)) if keeps_sharding else None
+    dtype = jax.dtypes.canonicalize_dtype(kind.dtype, True)
+    return jax.ShapeDtypeStruct(kind.shape, dtype, sharding=sharding, weak_type=kind.weak_type)
 
 
 def _named(sharding: Any) -> NamedSharding | None:
@@ -80,7 +83,7 @@ def _named(sharding: Any) -> NamedSharding | None:
 
 
 class TracedStep:
-    """A step that has been traced without its shardings.
+    """A step that has been traced, without its arguments' shardings unless it `keeps_shardings`.
 
     Attributes:
       inputs, outputs: The leaves of its arguments and of its result.
@@ -90,9 +93,9 @@ class TracedStep:
     """
 
     @entrance
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], mesh: Mesh | None):
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], mesh: Mesh | None, keeps_shardings: bool = False):
         self.inputs = Leaves(args)
-        self.shapes = list(map(_shape_of, self.inputs.arrays))
+        self.shapes = [_shape_of(array, keeps_shardings) for array in self.inputs.arrays]
         self.changed: list[int] = []
         self.is_reusable = False
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh if mesh else jax.sharding.AbstractMesh((), ())):
@@ -106,8 +109,14 @@ class TracedStep:
             self.given = [own or _named(specs.get(id(x))) for own, x in zip(self.given, self.jaxpr.jaxpr.invars)]
             results = zip(self.given_results, self.jaxpr.jaxpr.outvars)
             self.given_results = [own or _named(specs.get(id(x))) for own, x in results]
-        self.sites: list[Site] = []
-        self._body = Body(self.jaxpr, self.sites)
+
+    @functools.cached_property
+    def _body(self) -> Body:
+        return Body(self.jaxpr, [])
+
+    @property
+    def sites(self) -> list[Site]:
+        return self._body.found
 
     def _call(self, fn: Callable[..., Any], arrays: Sequence[Any]) -> list[Any]:
         args = self.inputs.with_arrays(arrays)

@@ -76,7 +76,8 @@ def _gpu_events(plane: Any, device: str) -> Iterator[tuple]:
 
 def _cpu_events(plane: Any, host: str) -> Iterator[tuple]:
     """All devices share the host's plane. An instruction that goes on in other threads has a second event, its end."""
-    begun, ends = [], {}
+    begun: list[tuple] = []
+    ends: dict[Any, float] = {}
     for event in (event for line in plane.lines for event in line.events):
         stats = dict(event.stats)
         if event.name.startswith("end: "):

@@ -1,0 +1,153 @@
+"""Wrong programs are named by their line, and sound ones pass, in float32 and in bfloat16."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import wrong_steps
+from flax import nnx
+from helpers import ROOT
+from jax import lax
+from jax.sharding import PartitionSpec as P
+from planted import lines, shaped
+from typer.testing import CliRunner
+
+import workbench as wb
+from workbench.cli import app
+
+DTYPES = ["float32", pytest.param("bfloat16", marks=pytest.mark.thorough)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("program", wrong_steps.PROGRAMS, ids=lambda program: program.__name__)
+def test_a_mistake_is_named_by_its_line_and_its_twin_passes(program, dtype):
+    (finding,) = wb.verify(wrong_steps.builder(program, True, dtype), ["x=4"])
+    assert any(line in finding.where for line in marked(program)), finding
+    assert wrong_steps.PROGRAMS[program] in finding.message, finding
+    found = wb.verify(wrong_steps.builder(program, False, dtype), ["x=4", "x=2"])
+    assert found == [] and not found.unchecked
+
+
+def marked(program):
+    return lines(program, program.__name__) or lines(wrong_steps.loss_of, "either gradient")
+
+
+def test_a_small_error_in_float32_is_found_and_the_same_in_bfloat16_is_rounding():
+    def build(dtype):
+        def scaled(w, x):
+            return (x.astype(dtype) @ w.astype(dtype)) * (1 + 1e-4 * (lax.axis_size("x") > 1))
+
+        specs = {"in_specs": (P(), P("x")), "out_specs": P("x")}
+        return lambda mesh: (jax.shard_map(scaled, **specs), shaped(mesh, (64, 64)), shaped(mesh, (64, 64), "x"))
+
+    assert len(wb.verify(build("float32"), ["x=2"])) == 1 and wb.verify(build("bfloat16"), ["x=2"]) == []
+
+
+def test_a_tie_in_a_router_is_too_sensitive_to_judge():
+    def route(w, x):
+        return jnp.stack([(x * w).sum(1), (x * w * 3).sum(1) / 3]).argmax(0)
+
+    found = wb.verify(lambda mesh: (route, shaped(mesh, (64,), "x"), shaped(mesh, (256, 64), None, "x")), ["x=4"])
+    assert found == [] and "Too sensitive to judge: result" in repr(found)
+
+
+def test_shapes_suit_adam_and_lookups_and_donated_arrays_survive():
+    adam, table = optax.adam(1e-2), jnp.ones((16, 8))
+
+    def step(table, moments, tokens, key):
+        grads = jax.grad(lambda table: jnp.sin(jnp.take(table, tokens, 0) * jax.random.normal(key, (8,))).sum())(table)
+        updates, moments = adam.update(grads, moments)
+        return table + updates, moments
+
+    def build(mesh):
+        shapes = jax.eval_shape(adam.init, table), shaped(mesh, (12, 4), "x", dtype="int32")
+        return jax.jit(step, donate_argnums=(0, 1)), table, *shapes, jax.eval_shape(jax.random.key, 0)
+
+    found = wb.verify(build, ["x=4", "x=6"])
+    assert found == [] and not found.unchecked and table.sum() == 128
+
+
+def test_explicit_axes_and_a_module_that_changes_in_place():
+    def build(mesh):
+        def step(model, x):
+            model.kernel[...] += jnp.matmul(x.T, model(x), out_sharding=P()) * mesh.size
+
+        return step, nnx.Linear(4, 2, rngs=nnx.Rngs(0)), shaped(mesh, (8, 4), "x")
+
+    (finding,) = wb.verify(build, [wb.make_mesh("x=2")])
+    assert finding.results == ("model.kernel.value",) and "2 times too large" in finding.message
+
+
+def test_a_plan_gives_one_devices_numbers():
+    def step(w, x):
+        return jax.tree.map(jnp.subtract, w, jax.grad(lambda w: jnp.square(jnp.tanh(x @ w[0]) @ w[1]).mean())(w))
+
+    shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((256, 512), (512, 256), (8, 256))]
+
+    def build(mesh):
+        return wb.autoshard(step, shapes[:2], shapes[2], mesh=mesh).step, shapes[:2], shapes[2]
+
+    assert wb.verify(build, ["a=2,b=4"]) == []
+
+
+@pytest.mark.parametrize(
+    "build, meshes, message",
+    [
+        (lambda mesh: (jnp.sin, np.ones(mesh.size)), ["x=2"], r"is \(2,\) on x=2, and \(1,\) on one device"),
+        (lambda mesh: jnp.sin, ["x=2"], "must return a function and its arguments"),
+        (lambda mesh: (jnp.sin, 1.0), None, "no mesh"),
+        ("llama-8b", None, "too large to verify.*model.layers=32"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(build, meshes, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        wb.verify(build, meshes)
+
+
+MIXING = """
+from flax import nnx
+
+class Model(nnx.Module):
+    def __init__(self, rngs):
+        self.embed = nnx.Embed(256, 16, rngs=rngs)
+
+    def __call__(self, tokens):
+        h = self.embed(tokens)
+        return self.embed.attend(h - h.mean(0))
+
+def build(config, rngs):
+    return Model(rngs)
+"""
+
+
+@pytest.mark.thorough
+def test_the_command_fails_for_a_model_that_mixes_the_rows_of_a_batch(tmp_path):
+    (tmp_path / "mixing.py").write_text(MIXING)
+    done = CliRunner().invoke(
+        app, ["verify", "tiny", f"model.factory={tmp_path}/mixing.py:build", "optimizer.name=adamw"]
+    )
+    assert done.exit_code == 1 and "mixing.py:10" in done.output and "pads the batch" in " ".join(done.output.split())
+
+
+EXAMPLES = [
+    *(("tiny", {"optimizer.factory": name}) for name in ("soap", "shampoo", "normuon", "cautious_decay", "muon_h")),
+    *(("tiny", {"model.factory": name}) for name in ("small_gpt", "mixture_of_experts")),
+    ("tiny", {"train.task": "spirals"}),
+]
+
+
+@pytest.mark.parametrize(
+    "name, files",
+    [
+        pytest.param("tiny", {}, marks=pytest.mark.thorough),
+        *(
+            pytest.param(*each, marks=pytest.mark.soak)
+            for each in [*EXAMPLES, ("small", {}), ("shakespeare", {}), ("speedrun", {})]
+        ),
+    ],
+    ids=str,
+)
+def test_the_bundled_configs_and_the_examples_are_sound(name, files):
+    found = wb.verify(wb.load_config(name, {key: f"{ROOT}/notebooks/{file}.py:build" for key, file in files.items()}))
+    assert found == [] and "metrics/loss" not in repr(found), found

@@ -1,0 +1,1 @@
+"""Checking that a sharded program gives one device's numbers."""
