@@ -32,7 +32,10 @@ def llama(name: str, mesh: dict[str, int], layers: int | None = None) -> dict[st
 
 
 class Contender:
-    """An `abstract` one has no arrays, and cannot run. With `hardware` it is compiled for absent chips."""
+    """An `abstract` one has no arrays, and cannot run. With `hardware` it is compiled for absent chips.
+
+    `dtype` is that of the gradients, the momentum and the updates. The peers also multiply in it.
+    """
 
     def __init__(
         self,
@@ -42,14 +45,14 @@ class Contender:
         all_to_all: bool,
         abstract: bool = False,
         hardware: str | None = None,
+        dtype: str = "float32",
         **options: Any,
     ):
         mesh = wb.make_mesh(workload["mesh"], explicit=explicit, hardware=hardware)
         leaves = {f"{leaf['name']}{copy}": leaf for leaf in workload["leaves"] for copy in range(leaf["copies"])}
         shardings = {name: NamedSharding(mesh, P(*leaf["spec"])) for name, leaf in leaves.items()}
         shapes = {
-            name: jax.ShapeDtypeStruct(leaf["shape"], "float32", sharding=shardings[name])
-            for name, leaf in leaves.items()
+            name: jax.ShapeDtypeStruct(leaf["shape"], dtype, sharding=shardings[name]) for name, leaf in leaves.items()
         }
         if library == "maxtext":
             from maxtext.optimizers import muon as maxtext
@@ -78,6 +81,7 @@ class Contender:
 def _draw(shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
     rng = np.random.default_rng(0)
     if jax.default_backend() == "cpu":
-        return {name: jax.device_put(rng.standard_normal(x.shape, "float32"), x.sharding) for name, x in shapes.items()}
-    keys = dict(zip(shapes, jax.random.split(jax.random.key(0), len(shapes))))
-    return {name: jax.device_put(jax.random.normal(keys[name], x.shape), x.sharding) for name, x in shapes.items()}
+        drawn = [rng.standard_normal(x.shape, "float32") for x in shapes.values()]
+    else:
+        drawn = [jax.random.normal(jax.random.key(seed), x.shape) for seed, x in enumerate(shapes.values())]
+    return {name: jax.device_put(each.astype(x.dtype), x.sharding) for (name, x), each in zip(shapes.items(), drawn)}

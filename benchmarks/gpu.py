@@ -1,8 +1,11 @@
-"""Runs everything that needs a real GPU, in under ten minutes, and writes what it printed to one Markdown file."""
+"""Runs everything that needs a real GPU within nine minutes, and writes what it prints to one Markdown file.
+
+The most valuable parts come first, and one that fails does not stop the others. The trace of a training step is saved
+beside the report.
+"""
 
 import argparse
 import contextlib
-import functools
 import os
 import subprocess
 import sys
@@ -10,39 +13,46 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
-CHECK_SECONDS = 240
-ALL_SECONDS = 590
+ALL_SECONDS = 530
 
 
-def notebook(name: str, scratch: str, *parameters: str) -> list[str]:
-    source = str(ROOT / "notebooks" / name)
-    where = ["-p", "directory", f"{scratch}/{name}.runs"]
-    return ["-m", "papermill", source, f"{scratch}/{name}", "--log-output", "--no-progress-bar", *where, *parameters]
+class Part(NamedTuple):
+    """Python's arguments, and the seconds that they may take."""
+
+    name: str
+    arguments: list[str]
+    seconds: float = ALL_SECONDS
 
 
-def benchmark(name: str, *arguments: str) -> list[str]:
-    return [str(ROOT / "benchmarks" / name), *arguments]
+def list_parts(report: Path, scratch: str, rehearses: bool) -> tuple[list[Part], list[Part]]:
+    """Returns the parts that time something, and so need the GPU alone, and those that can share it."""
 
+    def benchmark(name: str, *arguments: str) -> list[str]:
+        return [str(ROOT / "benchmarks" / name), *arguments, *["--rehearse"] * rehearses]
 
-def checks(scratch: str) -> dict[str, list[str]]:
-    """These time nothing, so they share the GPU."""
-    return {
-        "doctor": ["-m", "workbench", "doctor"],
-        "quickstart": notebook("00_quickstart.ipynb", scratch),
-        "panel": notebook("04_pause_and_resume.ipynb", scratch, "-p", "virtual", "False"),
-        "forms": benchmark("attention_gpu.py", "check"),
-    }
+    def notebook(name: str, *parameters: str) -> list[str]:
+        files = [str(ROOT / "notebooks" / name), f"{scratch}/{name}"]
+        where = ["-p", "directory", f"{scratch}/{name}.runs"]
+        return ["-m", "papermill", *files, "--log-output", "--no-progress-bar", *where, *parameters]
 
-
-TIMINGS = {
-    "kernels": benchmark("attention_gpu.py", "kernels"),
-    "muon": benchmark("muon_gpu.py"),
-    "1b": benchmark("attention_gpu.py", "speed"),
-}
+    timings = [
+        Part("muon", benchmark("muon_gpu.py", "llama-8b-4-layers"), 150),
+        Part("step", benchmark("model_gpu.py", "step", "--trace", str(report.with_suffix(".xplane.pb"))), 170),
+        Part("doctor", ["-m", "workbench", "doctor"], 90),
+        Part("attention", benchmark("model_gpu.py", "attention"), 90),
+        Part("experts", benchmark("model_gpu.py", "experts"), 60),
+    ]
+    checks = [
+        Part("forms", benchmark("model_gpu.py", "forms")),
+        Part("quickstart", notebook("00_quickstart.ipynb")),
+        Part("panel", notebook("04_pause_and_resume.ipynb", "-p", "virtual", str(rehearses))),
+    ]
+    return timings, checks
 
 
 def kill_with_children(pid: int) -> None:
@@ -53,43 +63,52 @@ def kill_with_children(pid: int) -> None:
             process.kill()
 
 
-def run_part(deadline: float, name: str, arguments: list[str]) -> tuple[bool, str]:
-    """Returns whether a part passed before the `deadline`, and its section of the report."""
+def run_part(part: Part, seconds: float, output: IO[str], is_alone: bool) -> bool:
+    """Writes a part's section to `output` while it runs, and returns whether it passed."""
     began = time.perf_counter()
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    with tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen([sys.executable, *arguments], stdout=output, stderr=output, env=environment)
-        try:
-            process.wait(deadline - began)
-        except subprocess.TimeoutExpired:
-            kill_with_children(process.pid)
-            output.write("\nIt ran out of time. Run it alone, with --only.")
-        passed = process.wait() == 0
-        output.seek(0)
-        heading = f"{name}: {'passed' if passed else 'FAILED'} in {time.perf_counter() - began:.0f} s"
-        print(heading, flush=True)
-        return passed, f"## {heading}\n\n```\n{output.read().strip()}\n```\n\n"
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": str(is_alone).lower(), "PYTHONUNBUFFERED": "1"}
+    print(f"## {part.name}\n\n```", file=output, flush=True)
+    process = subprocess.Popen([sys.executable, *part.arguments], stdout=output, stderr=output, env=environment)
+    try:
+        process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        kill_with_children(process.pid)
+        print(f"\nIt ran out of time. Run it alone, with --only {part.name}.", file=output)
+    passed = process.wait() == 0
+    verdict = f"{part.name} {'passed' if passed else 'FAILED'} in {time.perf_counter() - began:.0f} s."
+    print(f"```\n\n{verdict}\n", file=output, flush=True)
+    print(verdict, flush=True)
+    return passed
 
 
 def main() -> None:
+    names = [part.name for parts in list_parts(Path("report"), "", False) for part in parts]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("report", type=Path, help="the Markdown file to write")
-    parser.add_argument("--only", nargs="+", choices=[*checks(""), *TIMINGS], help="run only these parts")
+    parser.add_argument("--only", nargs="+", choices=names, help="run only these parts, with all the time")
+    parser.add_argument("--rehearse", action="store_true", help="run at tiny sizes, on any device")
     options = parser.parse_args()
-    began = time.perf_counter()
+    deadline = time.perf_counter() + ALL_SECONDS
 
-    with tempfile.TemporaryDirectory() as scratch, options.report.open("w", buffering=1) as report:
+    def seconds_for(part: Part) -> float:
+        left = deadline - time.perf_counter()
+        return left if options.only or options.rehearse else min(part.seconds, left)
 
-        def run_all(parts: dict[str, list[str]], at_once: int, seconds: float) -> list[bool]:
-            chosen = {name: part for name, part in parts.items() if name in (options.only or parts)}
-            verdicts = []
-            with ThreadPoolExecutor(at_once) as pool:
-                for passed, section in pool.map(functools.partial(run_part, began + seconds), chosen, chosen.values()):
-                    report.write(section)
-                    verdicts.append(passed)
-            return verdicts
+    options.report.write_text("")
+    with tempfile.TemporaryDirectory() as scratch, options.report.open("a") as report:
 
-        verdicts = run_all(checks(scratch), 4, CHECK_SECONDS) + run_all(TIMINGS, 1, ALL_SECONDS)
+        def run_beside_others(part: Part) -> bool:
+            with tempfile.TemporaryFile("a+") as section:
+                passed = run_part(part, seconds_for(part), section, is_alone=False)
+                section.seek(0)
+                print(section.read(), end="", file=report, flush=True)
+            return passed
+
+        listed = list_parts(options.report, scratch, options.rehearse)
+        timings, checks = ([part for part in parts if part.name in (options.only or names)] for parts in listed)
+        verdicts = [run_part(part, seconds_for(part), report, is_alone=True) for part in timings]
+        with ThreadPoolExecutor() as pool:
+            verdicts += pool.map(run_beside_others, checks)
     sys.exit(0 if all(verdicts) else 1)
 
 

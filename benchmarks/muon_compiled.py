@@ -33,6 +33,7 @@ def figures(contender: Contender) -> dict[str, float]:
         "temporary GiB": report.temporary_bytes / 2**30,
         "received GiB": report.bytes / 2**30,
         "predicted ms": 1e3 * report.seconds,
+        "expected ms": 1e3 * report.expected_seconds,
         "waiting ms": 1e3 * report.waiting_seconds,
         "compile s": contender.compile_seconds,
     }
@@ -45,10 +46,14 @@ def main() -> None:
     Contender(llama("tiny", {"fsdp": 1}), "optax", False, False, hardware="h100")  # or the first would pay for start-up
     for name in parser.parse_args().workloads or WORKLOADS:
         workload = WORKLOADS[name]
-        ours = Contender(workload, "ours", True, True, hardware="h100")
-        peers = [Contender(workload, "maxtext", explicit, True, hardware="h100") for explicit in (True, False)]
-        table = pd.DataFrame({"ours": figures(ours), "MaxText": pd.DataFrame(map(figures, peers)).min()}).T
-        table.loc["MaxText ÷ ours"] = table.loc["MaxText"] / table.loc["ours"]
+        rows = {}
+        for dtype in ("float32", "bfloat16"):
+            rows[f"ours, {dtype}"] = figures(Contender(workload, "ours", True, True, hardware="h100", dtype=dtype))
+            peers = [Contender(workload, "maxtext", each, True, hardware="h100", dtype=dtype) for each in (True, False)]
+            rows[f"MaxText, {dtype}"] = pd.DataFrame(map(figures, peers)).min()
+        table = pd.DataFrame(rows).T
+        for dtype in ("float32", "bfloat16"):
+            table.loc[f"MaxText, {dtype} ÷ ours, float32"] = table.loc[f"MaxText, {dtype}"] / table.loc["ours, float32"]
         print(f"\n{name}\n{table.round(2).to_string()}", flush=True)
 
 

@@ -6,22 +6,25 @@ import subprocess
 import sys
 
 import pytest
+from jaxlib import xla_client
 from regression import assert_numpys_losses
 from stand_in_gpus import gpu_environment
 
 import workbench as wb
+from workbench.devices import runtime
 from workbench.devices.gpus import share_gpus, visible_gpus
 from workbench.runs.directory.status import Status
 from workbench.runs.placement import resolve_placement
 from workbench.runs.workers import occupancy, worker
 
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+SHARE, OLD_SHARE = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """Gives this process, and those that it starts, stand-in GPUs."""
-    for name in ("CUDA_VISIBLE_DEVICES", PREALLOCATE, "WORKBENCH_SET_PREALLOCATE"):
+    for name in ("CUDA_VISIBLE_DEVICES", PREALLOCATE, SHARE, OLD_SHARE, "WORKBENCH_SET_VARIABLES"):
         monkeypatch.setenv(name, "")  # so that what the test sets is undone as well
         monkeypatch.delenv(name)
 
@@ -150,8 +153,8 @@ def test_start_trains_beside_a_kernel_that_holds_three_quarters(host, live):
 @pytest.mark.parametrize(
     ("free", "inherited", "chosen"),
     [
-        (80_000, {PREALLOCATE: "false", "WORKBENCH_SET_PREALLOCATE": "1"}, "true"),
-        (40_000, {PREALLOCATE: "false", "WORKBENCH_SET_PREALLOCATE": "1"}, "false"),
+        (80_000, {PREALLOCATE: "false", "WORKBENCH_SET_VARIABLES": PREALLOCATE}, "true"),
+        (40_000, {PREALLOCATE: "false", "WORKBENCH_SET_VARIABLES": PREALLOCATE}, "false"),
         (19_000, {}, "false"),
         (80_000, {PREALLOCATE: "false"}, "false"),
         ("[N/A]", {}, "true"),
@@ -159,10 +162,23 @@ def test_start_trains_beside_a_kernel_that_holds_three_quarters(host, live):
 )
 def test_workers_preallocate_only_on_idle_gpus(host, monkeypatch, free, inherited, chosen):
     host([0], free=free)
+    monkeypatch.setattr(runtime, "backends_are_initialized", lambda: False)
     for name, value in inherited.items():
         monkeypatch.setenv(name, value)
     occupancy.choose_preallocation(visible_gpus())
     assert os.environ[PREALLOCATE] == chosen
+
+
+def test_a_kernel_and_then_its_worker_can_use_the_whole_gpu_by_jaxs_own_reading_of_the_variables(host, monkeypatch):
+    monkeypatch.setattr(runtime, "backends_are_initialized", lambda: False)
+    for preallocate in (False, True):
+        runtime.choose_gpu_memory(preallocate)
+        options = xla_client.generate_pjrt_gpu_plugin_options()
+        grows = options["preallocate"] and options.get("memory_fraction_policy", "").endswith("+")
+        assert options["preallocate"] == preallocate and (grows or options["memory_fraction"] == 0.95)
+    monkeypatch.setenv(OLD_SHARE, "0.5")
+    runtime.choose_gpu_memory(False)
+    assert xla_client.generate_pjrt_gpu_plugin_options()["memory_fraction"] == 0.5
 
 
 @pytest.mark.parametrize(

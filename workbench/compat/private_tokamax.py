@@ -55,9 +55,15 @@ def backward(device: Any, saved: tuple, output_grad: Any) -> list[Any]:
 
 
 def grouped(device: Any, x: Any, other: Any, sizes: Any) -> Any:
-    """Returns the grouped product of x [M, K] with weights [G, K, N], or each group's xᵀy for a y [M, N]."""
-    from tokamax._src.ops.ragged_dot import api, base
+    """Returns the grouped product of x [M, K] with weights [G, K, N], or each group's xᵀy for a y [M, N].
 
+    Tokamax falls back to small tiles for shapes that it has not been tuned for. These are what most of its tuned
+    entries for an H100 have.
+    """
+    from tokamax._src.ops.ragged_dot import api, base, pallas_mosaic_gpu
+
+    tiles = pallas_mosaic_gpu.Config(block_m=128, block_n=64, block_k=128, num_stages=4, split_k=1, grid_tile_width=4)
+    kernel = api.IMPLEMENTATIONS["mosaic_gpu"].replace(config=tiles)
     numbers = base.DEFAULT_RAGGED_DOT_DIM_NUMS if other.ndim == 3 else base.RAGGED_CONTRACTING_DOT_DIM_NUMS
     with _tracing_for(device):
-        return api.ragged_dot_general(x, other, sizes, numbers, implementation=[api.IMPLEMENTATIONS["mosaic_gpu"]])
+        return api.ragged_dot_general(x, other, sizes, numbers, implementation=[kernel])

@@ -12,6 +12,7 @@ import numpy as np
 from workbench.arguments import check_choice, check_flag, check_number, check_whole, wrong_type
 from workbench.errors import WorkbenchError, suggest
 
+GPU_MEMORY_SHARE = 0.95  # the rest is for CUDA's context and for libraries such as NCCL
 _OVERLAP = {"xla_gpu_enable_latency_hiding_scheduler": True}
 DOUBLES_LOOPS = "xla_gpu_enable_while_loop_double_buffering"
 _LAYER_BYTES = 2**31  # a layer of Llama-70B has 1.7 GB in bfloat16
@@ -53,6 +54,8 @@ class Hardware:
       kernel_latency, cores: Seconds for each kernel, and among how many cores a product's tiles are shared out.
       all_to_all_latency: Seconds for each all-to-all, if that is more than `call_latency`.
       overlap_slowdown: How many times as long a kernel takes while a collective runs beside it.
+      grouped_efficiency, grouped_gradient_efficiency: The share of `flops` that a GPU's kernel for experts reaches, and
+        the kernel for their weights' gradient. None where it has no such kernels.
     """
 
     name: str
@@ -79,6 +82,8 @@ class Hardware:
     cores: int | None = None
     all_to_all_latency: float = 0.0
     overlap_slowdown: float = 1.0
+    grouped_efficiency: float | None = None
+    grouped_gradient_efficiency: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
@@ -88,7 +93,7 @@ class Hardware:
         required = ("flops", "memory", "memory_bandwidth", "link_bandwidth")
         optional = ("float32_flops", "float8_flops", "links", "node_size", "cores")
         given = [name for name in optional if getattr(self, name) is not None]
-        shares = ("product_efficiency", "attention_efficiency", "memory_efficiency", "link_efficiency")
+        shares = self._shares()
         for name in (*required, *given, *shares):
             value = getattr(self, name)
             if not isinstance(value, numbers.Real) or isinstance(value, bool) or not float(value) > 0:
@@ -109,9 +114,19 @@ class Hardware:
         if self.virtual:
             object.__setattr__(self, "platform", "cpu")
 
+    def _shares(self) -> list[str]:
+        """Returns the names of the figures that are shares of a peak."""
+        grouped = [name for name in ("grouped_efficiency", "grouped_gradient_efficiency") if getattr(self, name)]
+        return ["product_efficiency", "attention_efficiency", "memory_efficiency", "link_efficiency", *grouped]
+
+    @property
+    def usable_memory(self) -> float:
+        """The bytes that a run's arrays can have."""
+        return self.memory * GPU_MEMORY_SHARE if self.platform == "gpu" else self.memory
+
     def at_peak(self) -> "Hardware":
         """Returns the chip as its data sheet has it, so that the times that it gives are lower bounds."""
-        shares = ("product_efficiency", "attention_efficiency", "memory_efficiency", "link_efficiency")
+        shares = self._shares()
         delays = ("call_latency", "network_latency", "kernel_latency", "all_to_all_latency")
         ideal: dict[str, Any] = dict.fromkeys((*shares, "overlap_slowdown"), 1.0) | dict.fromkeys(delays, 0.0)
         return dataclasses.replace(self, **ideal)
@@ -127,6 +142,11 @@ class Hardware:
 
     def attention_seconds(self, flops: float, itemsize: int = 2) -> float:
         return flops / self.product_rate(itemsize) / self.attention_efficiency
+
+    def grouped_seconds(self, flops: float, of_weights: bool = False) -> float:
+        """Returns the time of the experts' grouped products, or of those that give their weights' gradient."""
+        share = self.grouped_gradient_efficiency if of_weights else self.grouped_efficiency
+        return flops / self.flops / (share or self.product_efficiency)
 
     def memory_seconds(self, streamed: float) -> float:
         return streamed / self.memory_bandwidth / self.memory_efficiency
@@ -207,7 +227,13 @@ _B200_RATES = _rates(0.63, 6.2, 0.64, 21.6, 35.9)
 _MI300X_RATES = _rates(0.36, 6.0, 0.64, 14.8, 18.7)
 _MI355X_RATES = _rates(0.39, 5.3, 0.76, 85.6, 162.1)
 _OVERLAP_SLOWDOWN = 2.3  # of products beside a collective, in NVIDIA's trace of MaxText on 4 H100s
-_HOPPER: dict[str, Any] = {"network": 4e11, "rates": _H100_RATES, "cores": 132, "float8_flops": 1.98e15}
+_GROUPED_RATES = {"grouped_efficiency": 428 / 990, "grouped_gradient_efficiency": 108 / 990}  # Tokamax's, on an H100
+_HOPPER: dict[str, Any] = {
+    "network": 4e11,
+    "rates": _H100_RATES | _GROUPED_RATES,
+    "cores": 132,
+    "float8_flops": 1.98e15,
+}
 _OVER_PCIE: dict[str, Any] = {"network": 1.25e10, "rates": _H100_RATES}
 _AMD: dict[str, Any] = {"network": 4e11, "links": 7, "fused_attention": False}
 CHIPS = {

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +14,12 @@ from jax.sharding import AbstractMesh, Mesh
 
 from workbench.arguments import check_flag, check_whole, wrong_type
 from workbench.compat.private_jax import backends_are_initialized
+from workbench.devices.hardware import GPU_MEMORY_SHARE
 from workbench.errors import WorkbenchError
 
 MAX_VIRTUAL_DEVICES = 1024
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_OUR_VARIABLES = "WORKBENCH_SET_VARIABLES"
 
 # On CPU, XLA aborts the process when a device reaches a collective a minute late. Virtual devices share
 # a few cores, so a long step or a compilation on another thread is enough for that.
@@ -37,10 +41,26 @@ def request_virtual_devices(count: int) -> None:
         jax.config.update("jax_num_cpu_devices", count)
 
 
-def _leave_gpu_memory_for_workers() -> None:
-    """Has this process take GPU memory as it needs it, and not 75% at once, which leaves room for its workers."""
-    if "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ and not backends_are_initialized():
-        os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", WORKBENCH_SET_PREALLOCATE="1")
+def _set_default(name: str, value: str) -> None:
+    """Sets a variable unless the user has, and notes that it is ours, so that a worker can choose again."""
+    if name not in os.environ:
+        os.environ[name] = value
+        os.environ[_OUR_VARIABLES] = f"{os.environ.get(_OUR_VARIABLES, '')} {name}".strip()
+
+
+def choose_gpu_memory(preallocate: bool) -> None:
+    """Lets this process use all of its GPUs' memory, and take it up front or as needed. The user's variables stand.
+
+    JAX stops at 75% unless it is given a share. From 0.12.1, a preallocated pool grows past that if it is given none.
+    """
+    if backends_are_initialized():
+        return
+    for inherited in os.environ.pop(_OUR_VARIABLES, "").split():
+        os.environ.pop(inherited, None)
+    _set_default(_PREALLOCATE, str(preallocate).lower())
+    grows = os.environ[_PREALLOCATE] not in ("false", "False", "0") and jax.__version_info__ >= (0, 12, 1)
+    if not grows and "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both names at once
+        _set_default("XLA_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
 
 
 def _hide_accelerators() -> None:
@@ -70,7 +90,7 @@ def setup(devices: int = 8, virtual: bool = False) -> list[Any]:
     request_virtual_devices(devices)
     if virtual:
         _hide_accelerators()
-    _leave_gpu_memory_for_workers()
+    choose_gpu_memory(preallocate=False)  # which leaves room for background workers
     return pick_devices(devices if is_virtual() else None)
 
 
@@ -91,6 +111,12 @@ def target_of(mesh: Mesh | AbstractMesh | None) -> Any:
             return candidate.abstract_device
     default = jax.config.jax_default_device
     return jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default
+
+
+def nvidia_generation(device: Any) -> int:
+    """Returns 9 for an H100, whose compute capability is "9.0". It is 0 for others' chips, such as AMD's "gfx942"."""
+    found = re.match(r"(\d+)\.", str(getattr(device, "compute_capability", "")))
+    return int(found[1]) if found else 0
 
 
 def is_absent(device: Any) -> bool:

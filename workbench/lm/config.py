@@ -45,8 +45,8 @@ class OptimizerConfig(ScheduleConfig):
     """The coefficients of Muon's Newton–Schulz iteration."""
     ns_steps: int = Field(5, ge=1, le=32)
     """The number of Newton–Schulz steps."""
-    ns_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """The type in which the iteration multiplies, and in which its matrices travel between devices."""
+    ns_dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The type in which Muon multiplies and sends matrices. `auto` is float16 on a GPU, and float32 elsewhere."""
     ns_form: Literal["auto", "plain"] = "auto"
     """`plain` never uses the Gram form of the iteration."""
 

@@ -28,7 +28,7 @@ def without_state(values: dict[str, Any], is_a_runs: bool = True) -> dict[str, A
 
 def changed_defaults(origin: str, ns_dtype: Any) -> dict[str, Any]:
     """Returns what a release did by default, for each key whose default has changed since."""
-    defaults: dict[str, Any] = {"data.too_long": "cut"}
+    defaults: dict[str, Any] = {"data.too_long": "cut", "optimizer.ns_dtype": "float32"}
     if origin != "22b414f":
         return defaults
     defaults |= {"model.attention": "plain", "train.whole_logits": True}

@@ -18,6 +18,7 @@ def local_mesh(config: Config, placement: Placement) -> Mesh:
         return placement.chosen
     if jax.config.jax_num_cpu_devices < 0 and "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
         runtime.request_virtual_devices(virtual_devices(config, placement.devices))
+    runtime.choose_gpu_memory(preallocate=True)
     if not placement.asked_for and (placement.devices or 0) > jax.device_count():
         return make_mesh(refit_sizes(placement.mesh, jax.device_count()), explicit=False)
     listed = isinstance(placement.chosen, list | tuple)

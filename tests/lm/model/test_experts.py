@@ -73,10 +73,11 @@ def test_answers_and_gradients_are_those_of_the_dense_reference(sizes, settings,
     assert (found[1][2] > 0) == ("capacity" in settings)
 
 
-def test_grouped_products_in_tiles_are_those_of_a_loop_over_the_groups():
+@pytest.mark.parametrize("form", [grouped.TILED, grouped.RAGGED], ids=["tiles", "ragged"])
+def test_grouped_products_are_those_of_a_loop_over_the_groups(form):
     rng = np.random.default_rng(0)
     x, y, weights = (rng.standard_normal(shape, "float32") for shape in [(257, 3), (257, 2), (4, 3, 2)])
-    product, outer = map(jax.jit, grouped.TILED)
+    product, outer = map(jax.jit, form)
     for _ in range(30):
         sizes = rng.multinomial(rng.choice([0, 5, 200, 257]), rng.dirichlet([0.3] * 4))
         is_in = np.searchsorted(np.cumsum(sizes), np.arange(257), "right")[:, None] == np.arange(4)

@@ -27,11 +27,12 @@ from workbench.sharding.specs import Axes, axes_by_dimension, axes_of, axes_size
 
 
 class MuonCost(NamedTuple):
-    """The busiest device's buffers and FLOPs, and the bytes that it receives in each collective, with their axes."""
+    """The busiest device's buffers and FLOPs, what it receives along which axes, and the type of its products."""
 
     bytes: float = 0
     flops: float = 0
     traffic: tuple[tuple[Axes, float], ...] = ()
+    dtype: str = "float32"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -39,7 +40,7 @@ def _muon_cost(
     leaves: tuple[Leaf, ...], mesh: tuple[tuple[str, int], ...], method: Method, chip: Hardware | None
 ) -> MuonCost:
     plan = place(leaves, mesh, method, chip)
-    return MuonCost(5 * plan.buffer_bytes, float(plan.flops.max()), tuple(plan.traffic()))
+    return MuonCost(5 * plan.buffer_bytes, float(plan.flops.max()), tuple(plan.traffic()), method.half or "float32")
 
 
 class Shapes:

@@ -20,7 +20,7 @@ def _draw_bars(axes: Any, values: dict[str, float], unit: str, colors: Any = sty
 
 def _draw_memory(axes: Any, estimate: Estimate) -> None:
     """The parts that add up to the peak, then the peak, then what is not among them."""
-    capacity = estimate.hardware.memory
+    capacity = estimate.hardware.usable_memory
     counted = {name: estimate.memory[name] for name in estimate.at_peak}
     sizes = counted | {"peak, their sum": estimate.peak_bytes} | estimate.off_peak
     colors = [style.SKY] * len(counted) + [style.BLUE if estimate.fits else style.RED]

@@ -72,7 +72,7 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
-        return self.peak_bytes <= self.hardware.memory
+        return self.peak_bytes <= self.hardware.usable_memory
 
     @property
     def off_peak(self) -> dict[str, float]:
@@ -112,7 +112,7 @@ class Estimate:
         def listed(sizes: dict[str, float]) -> str:
             return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items()) or "none"
 
-        verdict = f"{format_bytes(self.peak_bytes)} of {format_bytes(self.hardware.memory)}"
+        verdict = f"{format_bytes(self.peak_bytes)} of {format_bytes(self.hardware.usable_memory)}"
         verdict += ", fits" if self.fits else ", does not fit"
         parts = " + ".join(f"{name} {format_bytes(self.memory[name])}" for name in self.at_peak)
         seconds = f"{self.step_seconds:,.0f}" if self.step_seconds >= 100 else f"{self.step_seconds:.3g}"

@@ -25,7 +25,7 @@ from workbench.runs.config import ConfigSource
 from workbench.sharding.mesh_sizes import all_sizes, format_sizes, without_unit_axes
 from workbench.units import format_bytes, format_seconds
 
-_PLANNED_SHARE = 0.75  # of a chip's memory. By default JAX takes no more of a GPU's
+_PLANNED_SHARE = 0.75  # of a chip's memory, which leaves room for the prediction's error
 _RANKED_AXES = ("data", "stage", "fsdp", "context", "expert", "tensor")
 
 
@@ -108,7 +108,7 @@ def _why(candidate: _Candidate, winner: _Candidate) -> str:
     estimate, best = candidate.estimate, winner.estimate
     if not estimate.fits:
         largest = max(estimate.at_peak, key=estimate.memory.__getitem__)
-        needs = f"It needs {format_bytes(estimate.peak_bytes)} of the chip's {format_bytes(estimate.hardware.memory)}"
+        needs = f"It needs {format_bytes(estimate.peak_bytes)} of {format_bytes(estimate.hardware.usable_memory)}"
         return f"{needs}, with {format_bytes(estimate.memory[largest])} for {largest}."
     if estimate is best:
         return "It is the fastest that fits."

@@ -14,7 +14,8 @@ from workbench.lm.model.experts import grouped
 # Where no kernel keeps a score on the chip: the bytes written and read for it, and its gradient, in a layer's passes.
 _SCORE_BYTES_FORWARD = 16
 _SCORE_BYTES_BACKWARD = 26
-_EXPERT_PRODUCTS = 11  # three forward, two of them again, and six backward
+_EXPERT_PRODUCTS = 8  # three forward, two of them again, and three for the rows' gradients
+_EXPERT_WEIGHTS = 3  # each takes one more product, for its own gradient
 # The kernels in a layer's passes, and those that experts add. These are round counts of steps compiled for H100s.
 _KERNELS_OF_A_LAYER = 80
 _KERNELS_OF_EXPERTS = 130
@@ -30,7 +31,7 @@ def is_fused(step: Footprint, chip: Hardware) -> bool:
 
 def has_grouped_kernel(step: Footprint, chip: Hardware) -> bool:
     sides = step.routed_rows, step.model.width, step.share.mlp
-    return chip.platform == "gpu" and chip.fused_attention and grouped.suits_kernel(sides, step.model.dtype)
+    return chip.platform == "tpu" or bool(chip.grouped_efficiency) and grouped.suits_kernel(sides, step.model.dtype)
 
 
 def _scores(step: Footprint, chip: Hardware) -> float:
@@ -50,17 +51,24 @@ def _attention_flops(step: Footprint, chip: Hardware) -> float:
     return products * 2 * step.model.head_width * _scores(step, chip)
 
 
-def _product_flops(step: Footprint, chip: Hardware) -> float:
-    """Experts always compute their hidden layer again. Without a kernel, they also multiply their empty rows."""
+def _dense_flops(step: Footprint) -> float:
     p = step.share
     dense = p.active_weights - p.expert_weights
-    flops = 2 * ((2 + step.remat) * dense + (p.trained_weights if p.frozen else dense)) * step.tokens
+    return 2 * ((2 + step.remat) * dense + (p.trained_weights if p.frozen else dense)) * step.tokens
+
+
+def _expert_seconds(step: Footprint, chip: Hardware) -> float:
+    """Experts always compute their hidden layer again. Without a kernel, they also multiply their empty rows."""
+    p, m = step.share, step.model
     if not p.has_experts:
-        return flops
-    rows = step.tokens * step.model.top_k
-    if not has_grouped_kernel(step, chip):
-        rows = math.prod(grouped.tiling(step.routed_rows, p.experts)) if p.experts > 1 else step.routed_rows
-    return flops + 2 * (_EXPERT_PRODUCTS - 3 * bool(p.frozen)) * rows * step.model.width * p.mlp
+        return 0.0
+    gradients = 0 if p.frozen else _EXPERT_WEIGHTS
+    row_flops = 2 * m.width * p.mlp
+    if has_grouped_kernel(step, chip):
+        flops = step.tokens * m.top_k * row_flops
+        return _EXPERT_PRODUCTS * chip.grouped_seconds(flops) + gradients * chip.grouped_seconds(flops, of_weights=True)
+    rows = math.prod(grouped.tiling(step.routed_rows, p.experts)) if p.experts > 1 else step.routed_rows
+    return _product_seconds((_EXPERT_PRODUCTS + gradients) * rows * row_flops, m.dtype, chip)
 
 
 def _streamed_by_a_layer(step: Footprint, chip: Hardware) -> float:
@@ -128,7 +136,7 @@ def _on_the_chip(step: Footprint, chip: Hardware) -> dict[str, float]:
         return {"compute": compute, "memory bandwidth": chip.memory_seconds(step.streamed_bytes)}
     attention = chip.attention_seconds(_attention_flops(step, chip), 4 if m.dtype == "float32" else 2)
     layer = {
-        "compute": _product_seconds(_product_flops(step, chip), m.dtype, chip) + attention,
+        "compute": _product_seconds(_dense_flops(step), m.dtype, chip) + _expert_seconds(step, chip) + attention,
         "memory bandwidth": chip.memory_seconds(_streamed_by_a_layer(step, chip)),
     }
     if chip.cores or chip.kernel_latency:
@@ -145,7 +153,7 @@ def _on_the_chip(step: Footprint, chip: Hardware) -> dict[str, float]:
 
 def activity_seconds(step: Footprint, chip: Hardware) -> dict[str, float]:
     """Returns the time of each activity if it ran alone."""
-    muon = _product_seconds(step.share.muon.flops, step.share.config.optimizer.ns_dtype, chip)
+    muon = _product_seconds(step.share.muon.flops, step.share.muon.dtype, chip)
     return _on_the_chip(step, chip) | {
         "weight traffic": _on_links(transfers.weight_transfers(step), step, chip),
         "activation traffic": _on_links(transfers.activation_transfers(step), step, chip),

@@ -13,42 +13,47 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from workbench.optim.muon import symmetric
 from workbench.optim.muon.coefficients import Quintic
 from workbench.optim.muon.method import Method, Values, multiplies_twice
+from workbench.optim.muon.symmetric import Strips, cut_like, mirrored, product, symmetric_product
 
 Array = jax.Array
 
 _GRAM_FLOOR = 1e-8  # optax's floor under the aol and schatten rescalings, whatever its `eps`
-# A factor's entries lie between about 1e-6, in XXᵀ of a large matrix, and 100, in the product of a run's polynomials.
-# Times this, they lie in float16's normal range of 6e-5 to 65,504.
+# The entries of X and XXᵀ lie between about 1e-6, in a large matrix, and 2. Times this, they lie in float16's normal
+# range of 6e-5 to 65,504. Polynomials in XXᵀ need no scale, since their diagonals lie between about 1 and 100.
 _FLOAT16_SCALE = 2.0**8
 
 
 @dataclasses.dataclass(frozen=True)
 class _Arithmetic:
-    """The products of a method. `dtype` is what values are kept in, and `axes` are those that split X's columns."""
+    """The products of a method. They add up in float32 at least.
 
-    method: Method
+    Attributes:
+      dtype: The type of the factors. X is kept in it.
+      scale: What X and XXᵀ are multiplied by when they become factors.
+      axes: The mesh axes that split X's columns.
+    """
+
+    platform: str
     dtype: Any
+    scale: float
     axes: tuple[str, ...]
 
-    def _factor(self, x: Array) -> Array:
-        return (x * _FLOAT16_SCALE).astype(jnp.float16) if self.method.scaled_half else x.astype(self.dtype)
+    def factor(self, strips: Strips, times: Any = 1) -> Array:
+        """Returns a whole symmetric matrix, multiplied and rounded."""
+        return mirrored([(strip * times).astype(self.dtype) for strip in strips], self.platform)
 
-    def _result(self, x: Array) -> Array:
-        return x * _FLOAT16_SCALE**-2 if self.method.scaled_half else x
+    def unrounded(self, a: Array, b: Array | None, scales: int) -> Strips:
+        """Returns a symmetric product of factors, without the scale that `scales` of them carry."""
+        return [strip / self.scale**scales for strip in symmetric_product(a, b, self.platform)]
 
-    def product(self, a: Array, b: Array) -> Array:
-        return self._result(symmetric.product(self._factor(a), self._factor(b)))
+    def rounded(self, a: Array, b: Array) -> Array:
+        """Returns a symmetric product of factors, as a factor."""
+        return mirrored(symmetric_product(a, b, self.platform, self.dtype), self.platform)
 
-    def symmetric(self, a: Array, b: Array) -> Array:
-        return self._result(symmetric.symmetric_product(self._factor(a), self._factor(b), self.method.platform))
-
-    def gram(self, x: Array) -> Array:
-        return lax.psum(
-            self._result(symmetric.symmetric_product(self._factor(x), None, self.method.platform)), self.axes
-        )
+    def gram(self, x: Array) -> Strips:
+        return lax.psum(self.unrounded(x, None, scales=2), self.axes)
 
 
 def _frobenius_norm(x: Array, axes: tuple[str, ...]) -> Array:
@@ -69,26 +74,38 @@ def _preconditioner(gram: Array, kind: str, norm: Array, eps: Any) -> Array:
     return lax.rsqrt(jnp.maximum(bound, jnp.maximum(_GRAM_FLOOR / norm / norm, 1e-36)))
 
 
-def _apply_run(x: Array, gram: Array, run: Sequence[Quintic], arithmetic: _Arithmetic) -> Array:
-    """Returns X after the steps of `run`, given XXᵀ."""
+def _diagonal(strip: Array) -> Array:
+    """Returns the identity's strip of the same shape."""
+    return jnp.eye(strip.shape[-2], strip.shape[-1], dtype=jnp.float32)
+
+
+def _apply_run(x: Array, gram: Strips, run: Sequence[Quintic], arithmetic: _Arithmetic, times: Any = 1) -> Array:
+    """Returns X after the steps of `run`, multiplied by `times`, given XXᵀ."""
     n, columns = x.shape[-2:]
-    gram = gram.astype(arithmetic.dtype)
+    dtype, scale = arithmetic.dtype, arithmetic.scale
+    if scale == 1:
+        gram = [strip.astype(dtype) for strip in gram]
     if multiplies_twice(len(run), n, columns):
         a, b, c = run[0]
-        once = arithmetic.product(gram, x)
-        return (a * x + b * once + c * arithmetic.product(gram, once)).astype(x.dtype)
-    identity = jnp.eye(n, dtype=jnp.float32)
+        whole = arithmetic.factor(gram, scale)
+        once = product(whole, x) / scale
+        twice = product(whole, once.astype(dtype)) / scale
+        return ((a * x.astype(gram[0].dtype) + b * once + c * twice) * times).astype(dtype)
     total = None
     for step, (a, b, c) in enumerate(run):
-        factor = a * identity + b * gram + c * arithmetic.symmetric(gram, gram)
-        total = factor if total is None else arithmetic.symmetric(total, factor)
-        if step < len(run) - 1:
-            gram = arithmetic.symmetric(arithmetic.symmetric(factor, gram), factor)
+        is_last = step == len(run) - 1
+        whole = arithmetic.factor(gram, scale)
+        square = arithmetic.unrounded(whole, whole, scales=2)
+        terms = [a * _diagonal(g) + b * g + c * gg for g, gg in zip(gram, square)]
+        polynomial = arithmetic.factor(terms, times if is_last else 1)
+        total = polynomial if total is None else arithmetic.rounded(total, polynomial)
+        if not is_last:
+            gram = arithmetic.unrounded(arithmetic.rounded(polynomial, whole), polynomial, scales=1)
     assert total is not None
-    return arithmetic.product(total, x).astype(x.dtype)
+    return product(total, x, dtype)
 
 
-def _advance(x: Array, unit: Any, gram: Array, run: Sequence[Quintic], arithmetic: _Arithmetic) -> tuple[Array, Any]:
+def _advance(x: Array, unit: Any, gram: Strips, run: Sequence[Quintic], arithmetic: _Arithmetic) -> tuple[Array, Any]:
     """Applies a run to the matrix `unit` · x, where `gram` is xxᵀ. The run's growth goes to `unit` until that is 1.
 
     A gradient far below eps would underflow in float16, so its size is kept apart. Elsewhere `unit` is None.
@@ -96,8 +113,8 @@ def _advance(x: Array, unit: Any, gram: Array, run: Sequence[Quintic], arithmeti
     if unit is None:
         return _apply_run(x, gram, run, arithmetic), None
     growth = jnp.minimum(math.prod(a for a, _, _ in run), 1 / unit)
-    if arithmetic.method.scaled_half:
-        return _apply_run(x, gram * unit**2, run, arithmetic) / growth, unit * growth
+    if arithmetic.scale != 1:
+        return _apply_run(x, [strip * unit**2 for strip in gram], run, arithmetic, 1 / growth), unit * growth
     ((a, b, c),) = run
     return _apply_run(x, gram, [(a / growth, b * unit**2 / growth, c * unit**4 / growth)], arithmetic), unit * growth
 
@@ -107,11 +124,12 @@ def orthogonalize(x: Array, method: Method, values: Values, axes: tuple[str, ...
     n, columns = x.shape[-2:]
     ways = lax.axis_size(axes) if axes else 1
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    arithmetic = _Arithmetic(method, jnp.dtype(method.half) if method.half and method.plain else x.dtype, axes)
+    arithmetic = _Arithmetic(method.platform, method.half or x.dtype, _FLOAT16_SCALE if method.scaled_half else 1, axes)
     norm = _frobenius_norm(x, axes)
     frobenius = method.preconditioning == "frobenius"
     unit = norm / (norm + values.eps) if frobenius and method.half == "float16" else None
-    x = (x / (norm + values.eps if frobenius and unit is None else norm)).astype(arithmetic.dtype)
+    x = x / (norm + values.eps if frobenius and unit is None else norm)
+    x = (x * arithmetic.scale).astype(arithmetic.dtype)
 
     def quintic(step: Any) -> Quintic:
         if values.coefficients is None:
@@ -126,13 +144,15 @@ def orthogonalize(x: Array, method: Method, values: Values, axes: tuple[str, ...
     runs = method.runs(n, columns * ways, ways)
     done = 0
     if runs and not frobenius:  # these preconditioners come from the first XXᵀ
-        gram = arithmetic.gram(x)
+        strips = arithmetic.gram(x)
+        gram = mirrored(strips, method.platform)
         scale = _preconditioner(gram, method.preconditioning, norm, values.eps)
         if method.scaled_half:
             unit = jnp.clip(scale.max(-2, keepdims=True), 1e-30, 1)
             scale = scale / unit
         first = [quintic(step) for step in runs.pop(0)]
-        x, unit = _advance((x * scale).astype(x.dtype), unit, gram * scale * scale.mT, first, arithmetic)
+        strips = cut_like(gram * scale * scale.mT, strips)
+        x, unit = _advance((x * scale).astype(x.dtype), unit, strips, first, arithmetic)
         done = len(first)
     alike = values.coefficients is None and len(set(method.quintics)) == 1 and all(len(run) == 1 for run in runs)
     if values.steps is not None:
@@ -142,4 +162,5 @@ def orthogonalize(x: Array, method: Method, values: Values, axes: tuple[str, ...
     else:
         for run in runs:
             x, unit = advance(run, x, unit)
+    x = x.astype(jnp.float32) / _FLOAT16_SCALE if method.scaled_half else x
     return x if unit is None else x * unit

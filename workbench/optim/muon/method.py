@@ -15,13 +15,15 @@ from workbench.optim.muon.coefficients import STANDARD, Quintic, coefficients
 from workbench.optim.muon.symmetric import computed_share
 
 PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
+DTYPES = ("auto", "float32", "bfloat16", "float16")
 FORMS = ("auto", "plain")
 MAX_STEPS = 1000  # each is unrolled in the program
 _USUAL_STEPS = 5  # what a plan is priced for when the count is traced
 _MOST_ROWS = 64  # of a table of coefficients
 _STEEP_SLOPE = 5  # after a steeper first step, as Polar Express has, three steps on 11 bits can do worse than bfloat16
 _EXACT_PRECISIONS = ("highest", "float32", "F32_F32_F32", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9")
-_TF32_PRECISIONS = (None, "default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32", "TF32_TF32_F32_X3")
+_USUAL_PRECISIONS = (None, "default", "bfloat16", "high", "tensorfloat32")  # on a GPU, these all mean TF32
+_TF32_PRECISIONS = (*_USUAL_PRECISIONS, "TF32_TF32_F32", "TF32_TF32_F32_X3")
 
 
 class Values(NamedTuple):
@@ -40,6 +42,7 @@ class Method(Work):
       quintics: The polynomial of each step.
       preconditioning: One of `PRECONDITIONINGS`.
       half: "bfloat16" or "float16" to multiply in half precision.
+      follows_chip: Whether the user left the choice of `half` to the chip.
       custom: The user's own function of one matrix, in place of the iteration.
       plain: Whether the Gram form is ruled out.
       platform: JAX's name for the chip.
@@ -51,20 +54,27 @@ class Method(Work):
     custom: Callable[[jax.Array], jax.Array] | None = None
     plain: bool = False
     platform: str = "cpu"
+    follows_chip: bool = False
     name = "Muon"
 
     def on(self, platform: str) -> "Method":
-        """Returns the method for a chip. The Gram form needs products that keep 11 bits of a factor: bfloat16 has 8."""
+        """Returns the method for a chip.
+
+        A GPU rounds float32 factors to TF32, whose 11 bits float16 has too, at twice the speed. The Gram form needs
+        those 11 bits, and bfloat16 has 8.
+        """
         precision = jax.config.jax_default_matmul_precision
+        takes_float16 = self.follows_chip and platform == "gpu" and precision in _USUAL_PRECISIONS
+        half = "float16" if takes_float16 else self.half
         enough_bits = platform == "cpu" or precision in _EXACT_PRECISIONS
         enough_bits |= platform == "gpu" and precision in _TF32_PRECISIONS
-        plain = self.plain or self.half == "bfloat16" or not enough_bits
-        return dataclasses.replace(self, plain=plain, platform=platform)
+        plain = self.plain or half == "bfloat16" or not enough_bits
+        return dataclasses.replace(self, half=half, plain=plain, platform=platform)
 
     @property
     def scaled_half(self) -> bool:
         """Whether values stay float32, and become scaled float16 only to be multiplied or sent."""
-        return self.half == "float16" and not self.plain
+        return self.half == "float16" and (self.follows_chip or not self.plain)
 
     @property
     def needs_order(self) -> bool:
@@ -132,11 +142,12 @@ def _step_count(ns_steps: Any) -> int:
     return count
 
 
-def _half_dtype(ns_dtype: Any) -> str | None:
-    name = ns_dtype if isinstance(ns_dtype, str) else check_dtype("ns_dtype", ns_dtype or "float32")
-    if name not in ("float32", "bfloat16", "float16"):
-        raise WorkbenchError(f"ns_dtype must be float32, bfloat16 or float16, not {name}.")
-    return None if name == "float32" else name
+def _dtype_name(ns_dtype: Any) -> str:
+    if ns_dtype is None:
+        return "auto"
+    name = ns_dtype if isinstance(ns_dtype, str) else check_dtype("ns_dtype", ns_dtype)
+    check_choice("ns_dtype", name, DTYPES)
+    return name
 
 
 def read_settings(
@@ -163,5 +174,7 @@ def read_settings(
         quintics = quintics[:_USUAL_STEPS]
         traced_steps = ns_steps
     plain = ns_form == "plain" or traced_steps is not None
-    method = Method(quintics, preconditioning, _half_dtype(ns_dtype), custom, plain)
+    dtype = _dtype_name(ns_dtype)
+    half = dtype if dtype in ("bfloat16", "float16") else None
+    method = Method(quintics, preconditioning, half, custom, plain, follows_chip=dtype == "auto" and not custom)
     return method, Values(eps, traced_coefficients, traced_steps)

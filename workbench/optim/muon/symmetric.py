@@ -1,9 +1,13 @@
 """Products that are known to be symmetric, computed from their blocks on and below the diagonal."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 Array = jax.Array
+# A symmetric matrix as strips of columns, each from the diagonal down. A single strip is the whole matrix.
+Strips = list[Array]
 
 _CPU_STRIP = 64  # thinner strips waste the vector unit
 _ACCELERATOR_BLOCK = 1024  # smaller blocks leave most of a GPU's cores without a tile
@@ -23,14 +27,16 @@ def computed_share(side: int, platform: str) -> float:
     return sum((side - start) * min(width, side - start) for start in range(0, side, width)) / side**2
 
 
-def product(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
+def product(a: Array, b: Array, dtype: Any = None) -> Array:
+    """Returns a @ b, added up in float32 at least, and rounded to `dtype` if that is given."""
+    return jnp.matmul(a, b, preferred_element_type=dtype or jnp.promote_types(a.dtype, jnp.float32))
 
 
-def symmetric_product(a: Array, b: Array | None, platform: str) -> Array:
+def symmetric_product(a: Array, b: Array | None, platform: str, dtype: Any = None) -> Strips:
     """Returns a @ b for a symmetric b that commutes with a, or else a @ aᵀ.
 
-    It takes one product for each strip of columns, from the diagonal down, and mirrors those.
+    On an accelerator the strips stay apart, so that sums and rounding pass over less memory before `mirrored` joins
+    them. A CPU has them in its cache, and is faster with fewer kernels.
     """
     side = a.shape[-2]
     width = _block_width(side, platform)
@@ -42,22 +48,27 @@ def symmetric_product(a: Array, b: Array | None, platform: str) -> Array:
             return b[..., start : start + width]
         return rows[..., start : start + width, :].mT.conj()
 
-    lower = {start: product(a[..., start:, :], columns(start)) for start in range(0, side, width)}
-    if width == side:
-        return lower[0]
-    return _mirrored_by_blocks(lower, width) if platform == "cpu" else _mirrored_at_once(lower, side)
+    strips = [product(a[..., start:, :], columns(start), dtype) for start in range(0, side, width)]
+    return [mirrored(strips, platform)] if platform == "cpu" else strips
 
 
-def _mirrored_by_blocks(lower: dict[int, Array], width: int) -> Array:
+def cut_like(matrix: Array, strips: Strips) -> Strips:
+    """Returns the strips of a whole symmetric matrix, cut as `strips` are."""
+    starts = [matrix.shape[-1] - strip.shape[-2] for strip in strips]
+    return [matrix[..., start:, start : start + strip.shape[-1]] for start, strip in zip(starts, strips)]
+
+
+def mirrored(strips: Strips, platform: str) -> Array:
+    """Returns the whole matrix."""
+    if len(strips) == 1:
+        return strips[0]
+    side, width = strips[0].shape[-2:]
+    if platform != "cpu":  # a GPU does all this in one kernel
+        padded = [jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(side - x.shape[-2], 0), (0, 0)]) for x in strips]
+        triangle = jnp.concatenate(padded, -1)
+        return jnp.where(jnp.tri(side, dtype=bool), triangle, triangle.mT.conj())
     columns = []
-    for j, strip in lower.items():
-        mirrored = [lower[i][..., j - i : j - i + width, :].mT.conj() for i in lower if i < j]
-        columns.append(jnp.concatenate([*mirrored, strip], -2))
+    for j, strip in enumerate(strips):
+        above = [strips[i][..., (j - i) * width : (j - i + 1) * width, :].mT.conj() for i in range(j)]
+        columns.append(jnp.concatenate([*above, strip], -2))
     return jnp.concatenate(columns, -1)
-
-
-def _mirrored_at_once(lower: dict[int, Array], side: int) -> Array:
-    """A GPU does all this in one kernel, together with the sum that follows."""
-    padded = [jnp.pad(strip, [(0, 0)] * (strip.ndim - 2) + [(start, 0), (0, 0)]) for start, strip in lower.items()]
-    triangle = jnp.concatenate(padded, -1)
-    return jnp.where(jnp.tri(side, dtype=bool), triangle, triangle.mT.conj())

@@ -1,5 +1,6 @@
 """`scale_by_sharded_muon`: momentum and orthogonalisation, as an optax transformation that chains."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -54,6 +55,8 @@ def _plan(
             raise WorkbenchError(
                 f"The leaf {leaf_name(path)!r} is complex, and {method.half} is not. Leave ns_dtype out."
             )
+    if any(jnp.promote_types(x.dtype, jnp.float32) != jnp.float32 for x in jax.tree.leaves(tree)):
+        method = dataclasses.replace(method, follows_chip=False)  # complex and float64 leaves keep their precision
     given = spread_shardings(tree, shardings)
     leaves, mesh = describe(tree, axes, given)
     device = target_device(tree, given)
@@ -100,8 +103,9 @@ def scale_by_sharded_muon(
       weight_dimension_numbers: Entries may also be `MatrixAxes`, which can split fused leaves.
       shardings: The parameters' `NamedSharding`s: a tree, a prefix of one, or a function of the
         parameters. Only Auto axes need it, since Explicit ones show in the arrays' types.
-      ns_dtype: "float16" or "bfloat16" multiplies in that type, and sends two bytes per element. On a GPU
-        float16 is as accurate as the default, and bfloat16 is not.
+      ns_dtype: The type in which matrices are multiplied and sent: "float32", "float16" or "bfloat16". The default,
+        None or "auto", is float16 on a GPU, where that is about as accurate as float32 products are, and float32
+        elsewhere. It is also float32 under a higher `jax.default_matmul_precision`, and with `orthogonalize`.
       ns_form: "auto" takes the Gram form where it is cheaper and the chip's products are exact enough.
         "plain" never does.
       orthogonalize: Your own function from one `[reduction, output]` matrix to its update, in place of

@@ -180,9 +180,9 @@ def autoshard(step: Any, *args: Any, devices: Any = None, mesh: Any = None, hard
         if not traced.shapes or not traced.jaxpr.out_avals:
             raise WorkbenchError("A step to plan must take some arrays, and return or change some.")
         device = runtime.target_of(first)
-        capacity = chip.memory if chip else runtime.known_memory(first)
+        capacity = chip.usable_memory if chip else runtime.known_memory(first)
         chip = chip or chip_of(device.device_kind) or CHIPS[{"cpu": "cpu", "tpu": "v5p"}.get(device.platform, "h100")]
-        capacity = chip.memory if capacity == math.inf else capacity
+        capacity = chip.usable_memory if capacity == math.inf else capacity
         planner = Planner(step, traced, names, first, bool(fixed), chip)
         estimates = list(planner.costs.estimates(dict(fixed.shape) if fixed else first.size))
         contest = _Contest(

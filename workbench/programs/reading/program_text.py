@@ -150,7 +150,7 @@ def read(text: str, context: Context) -> Reading:
         memory_use=memory_use(module, flow, places, arguments),
         pipeline=_pipeline(text),
         expected_seconds=(math.nan if is_unsized else expected.seconds) if chip else None,
-        capacity=chip.memory if chip else None,
+        capacity=chip.usable_memory if chip else None,
     )
     return Reading(report, flow, module, places, realistic.priced)
 

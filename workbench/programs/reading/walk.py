@@ -190,7 +190,10 @@ class Reader:
     def _arithmetic(self, body: hlo.Computation, op: hlo.Instruction) -> Cost:
         if (flops := grouped_flops(op, body)) is not None:
             self._note(_ROUTING, body, op, lacks_work=False)
-        if (flops := flops or attention_flops(op, body)) is not None:  # both kinds of kernel reach about one share
+            of_weights = any(len(array.shape) == 3 for array in op.outputs)
+            seconds = self.chip.grouped_seconds(flops, of_weights) if self.chip else 0.0
+            return Cost(flops, busy=seconds, seconds=seconds)
+        if (flops := attention_flops(op, body)) is not None:
             seconds = self.chip.attention_seconds(flops) if self.chip else 0.0
             return Cost(flops, busy=seconds, seconds=seconds)
         if (flops := instruction_flops(op, body)) is None:

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import math
 import re
 import socket
 import time
@@ -25,6 +26,8 @@ from workbench.runs.group import Group
 from workbench.units import format_count
 
 _CHUNK = re.compile(r"/c(/\d+)*$")  # how Zarr 3 ends the key of a chunk
+# On a GPU, Orbax copies through pinned memory. XLA allows a device 64 GiB of that, some of which is lost to rounding.
+_MOST_PINNED_BYTES = 48 * 2**30
 Publish = Callable[[dict[str, Any], list[str]], None]  # takes the files' checksums, and the hosts that wrote them
 
 
@@ -94,6 +97,19 @@ def load(store: CheckpointStore, step: int, target: dict[str, Any]) -> dict[str,
         return ocp.load(folder, target)
 
 
+def _saving_context(tree: Any) -> Any:
+    """Returns Orbax's options for saving `tree`."""
+    context = ocp.Context()
+    context.asynchronous.timeout_secs = FOREVER_SECONDS
+    arrays = [x for x in jax.tree.leaves(tree) if hasattr(x, "sharding")]
+    if next(iter(arrays[0].sharding.device_set)).platform == "cpu" and jax.process_count() == 1:
+        # Sharing a write among replicas compiles a slice per shape, and these replicas share one memory.
+        context.array.saving.use_replica_parallel = False
+    if sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays) > _MOST_PINNED_BYTES:
+        context.array.saving.enable_pinned_host_transfer = False
+    return context
+
+
 class Saver:
     """Saves one checkpoint at a time in the background. Every process writes and hashes its shards."""
 
@@ -110,15 +126,9 @@ class Saver:
     def start(self, tree: dict[str, Any], step: int, publish: Publish) -> None:
         """Returns once `tree` has been copied off the devices. The leader calls `publish` when all is staged."""
         self.wait()
-        context = ocp.Context()
-        context.asynchronous.timeout_secs = FOREVER_SECONDS
-        device = next(iter(jax.tree.leaves(tree)[0].devices()))
-        if device.platform == "cpu" and jax.process_count() == 1:
-            # Sharing a write among replicas compiles a slice per shape, and these replicas share one memory.
-            context.array.saving.use_replica_parallel = False
         try:
             staged = self._plain_staged(step)
-            with context:
+            with _saving_context(tree):
                 response = ocp.save_async(staged, tree)
         except Exception as error:
             raise self._failure(step, error) from error

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from workbench.devices import gpus
+from workbench.devices import gpus, runtime
 from workbench.devices.gpus import Gpu
 from workbench.errors import WorkbenchError
 from workbench.runs.placement import Placement
@@ -18,9 +18,8 @@ from workbench.units import format_bytes
 
 TPU_FILES = re.compile(r"/dev/(accel|vfio/)\d+")
 LEAST_FREE_BYTES = 2 * 2**30  # for a worker's CUDA context, its libraries and a small model
-_IDLE_FRACTION = 0.9  # with so much free, a worker can take JAX's 75% and leave room for a kernel
+_IDLE_FRACTION = 0.9  # with so much free, a worker takes its memory up front
 _CROWDED_FRACTION = 0.5
-_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 def _name(pid: int) -> str:
@@ -102,9 +101,7 @@ def _is_idle(gpu: Gpu) -> bool:
 
 def choose_preallocation(own: Sequence[Gpu]) -> None:
     """Lets this worker take its memory up front if its GPUs are idle, and as needed if not. A user's choice stands."""
-    if os.environ.pop("WORKBENCH_SET_PREALLOCATE", None):  # inherited from a kernel, for which it was meant
-        os.environ.pop(_PREALLOCATE, None)
-    os.environ.setdefault(_PREALLOCATE, "true" if all(map(_is_idle, own)) else "false")
+    runtime.choose_gpu_memory(preallocate=all(map(_is_idle, own)))
 
 
 def explain_shortage(own: Sequence[Gpu]) -> str:

@@ -28,11 +28,13 @@ Array = jax.Array
 Kernel = Callable[[Array, Array, Array, int | None, Array | None], Array]
 _LANES = 128
 _SPLASH_BLOCK = 512
+_SPLASH_WIDTH = 64
 _FALLBACK_BLOCK = 512
 TOLERANCE = 0.03  # of the relative error; rounding to bfloat16 gives about a tenth of it
 _TRIAL_LENGTH = 512
 _TRIAL_WINDOW = 200
 _TOKAMAX_WIDTHS = (64, 128)
+_LEAST_CUDNN_GENERATION = 8  # Ampere
 _LEAST_TOKAMAX_GENERATION = 9  # Hopper. Its kernel for Ampere is experimental
 
 
@@ -119,8 +121,8 @@ def objection(platform: str, length: int, width: int, dtype: Any) -> str | None:
         return "this chip has none"
     if length % _LANES:
         return f"the length {length:,} is no multiple of {_LANES} (the next is {length + -length % _LANES:,})"
-    if platform == "tpu" and width % _LANES:
-        return f"the head size {width} is no multiple of {_LANES}"
+    if platform == "tpu" and width % _SPLASH_WIDTH:
+        return f"the head size {width} is no multiple of {_SPLASH_WIDTH}"
     if platform == "gpu" and jnp.dtype(dtype) != jnp.bfloat16:
         return "model.dtype is not bfloat16"
     return None
@@ -180,13 +182,12 @@ def passes_trial(name: str, kernel: Kernel, device: Any, width: int, window: int
 
 
 def _candidates(device: Any, width: int, is_per_device: bool) -> Iterator[tuple[str, Kernel]]:
-    if device.platform == "tpu":
+    generation = runtime.nvidia_generation(device)
+    if is_per_device and device.platform == "tpu":
         yield "splash", splash
-        return
-    is_recent = float(getattr(device, "compute_capability", 0)) >= _LEAST_TOKAMAX_GENERATION
-    if is_per_device and is_recent and width in _TOKAMAX_WIDTHS and has_tokamax():
+    if is_per_device and generation >= _LEAST_TOKAMAX_GENERATION and width in _TOKAMAX_WIDTHS and has_tokamax():
         yield "tokamax", functools.partial(tokamax, device=device)
-    if not runtime.is_absent(device):  # cuDNN cannot compile for a GPU that is not there
+    if generation >= _LEAST_CUDNN_GENERATION and not runtime.is_absent(device):  # it compiles only for a present GPU
         yield "cudnn", cudnn
 
 
@@ -208,9 +209,11 @@ def own_device(device: Any) -> Any:
 def find_kernel(device: Any, query: jax.Array, window: int | None) -> tuple[str, Kernel] | None:
     """Returns the name and the kernel that `device` has for such a query.
 
-    XLA cannot split Tokamax's kernel among devices, so that is taken only within a run, where each device calls it.
+    XLA cannot split splash or Tokamax's kernel among devices. They are taken within a run, where each device calls its
+    own, and on a machine with one chip.
     """
     length, width = query.shape[2:]
     if not suits(device.platform, length, width, query.dtype) or (own := own_device(device)) is None:
         return None
-    return _first_sound(own, width, window and _TRIAL_WINDOW, query.dtype, active_mesh() is not None)
+    is_alone = jax.device_count() == 1 and not runtime.is_absent(own) and jax.sharding.get_abstract_mesh().empty
+    return _first_sound(own, width, window and _TRIAL_WINDOW, query.dtype, is_alone or active_mesh() is not None)

@@ -1,7 +1,7 @@
 """Grouped products: rows that are sorted by expert, each times its own expert's matrix.
 
-`sizes` counts each group's rows. Rows past the last group give zeros. `jax.lax.ragged_dot` would do, but XLA expands
-it to a product of every row with every group.
+`sizes` counts each group's rows. Rows past the last group give zeros. That is `jax.lax.ragged_dot`, but only on a TPU
+does XLA have a kernel for it. Elsewhere it becomes a product of every row with every group.
 """
 
 import functools
@@ -98,16 +98,16 @@ def _tiled_outer(x: Array, y: Array, sizes: Array) -> Array:
 TILED = Grouped(_tiled_product, _tiled_outer)
 
 
-def _tokamax(device: Any) -> Grouped:
-    """Its kernels leave what belongs to no group as they find it in memory."""
+def _with_zeros(product: Callable[..., Array], outer: Callable[..., Array]) -> Grouped:
+    """Wraps kernels that leave what belongs to no group as they find it in memory."""
+    return Grouped(
+        lambda x, weights, sizes: _in_groups(product(x, weights, sizes), sizes),
+        lambda x, y, sizes: jnp.where(sizes[:, None, None] > 0, outer(x, y, sizes), 0),
+    )
 
-    def product(x: Array, weights: Array, sizes: Array) -> Array:
-        return _in_groups(private_tokamax.grouped(device, x, weights, sizes), sizes)
 
-    def outer(x: Array, y: Array, sizes: Array) -> Array:
-        return jnp.where(sizes[:, None, None] > 0, private_tokamax.grouped(device, x, y, sizes), 0)
-
-    return Grouped(product, outer)
+_OVER_ROWS = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), lhs_ragged_dimensions=[0], rhs_group_dimensions=[])
+RAGGED = _with_zeros(lax.ragged_dot, functools.partial(lax.ragged_dot_general, ragged_dot_dimension_numbers=_OVER_ROWS))
 
 
 def _largest_error(kernels: Grouped, device: Any) -> float:
@@ -125,7 +125,8 @@ def _largest_error(kernels: Grouped, device: Any) -> float:
 
 @functools.cache
 def _sound_kernels(device: Any) -> Grouped | None:
-    kernels = _tokamax(device)
+    tokamax = functools.partial(private_tokamax.grouped, device)
+    kernels = RAGGED if device.platform == "tpu" else _with_zeros(tokamax, tokamax)
     trial = functools.partial(_largest_error, kernels, device)
     return kernels if runtime.is_absent(device) or fused.passes("The kernel for experts", trial) else None
 
@@ -136,9 +137,9 @@ def suits_kernel(sides: tuple[int, ...], dtype: Any) -> bool:
 
 
 def find_grouped(device: Any, sides: tuple[int, ...], dtype: Any) -> Grouped:
-    """Returns Tokamax's products where it is installed and has kernels for them, and otherwise those in tiles."""
-    is_hopper = device.platform == "gpu" and int(float(getattr(device, "compute_capability", 0))) == _KERNEL_GENERATION
-    if not (is_hopper and suits_kernel(sides, dtype) and fused.has_tokamax()):
+    """Returns XLA's products on a TPU, Tokamax's where it has kernels for them, and otherwise those in tiles."""
+    is_hopper = runtime.nvidia_generation(device) == _KERNEL_GENERATION
+    if not (device.platform == "tpu" or is_hopper and suits_kernel(sides, dtype) and fused.has_tokamax()):
         return TILED
     own = fused.own_device(device)
     return own and _sound_kernels(own) or TILED
