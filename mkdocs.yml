@@ -12,6 +12,9 @@ theme:
   name: material
   font: false
   features: [navigation.tabs, content.code.copy]
+plugins:
+  - search:
+      separator: '[\s\-,.:=\[\]()"`/]+'  # so that `per_matrix` finds `wb.per_matrix(`
 markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}

@@ -44,7 +44,7 @@ REAL = Sizes(  # Llama 3.2 1B, the attention of Llama-8B, and the experts of Qwe
     (131_072, 128, 2048, 768),
 )
 REHEARSAL = Sizes(
-    {"layers": 2, "width": 32, "heads": 2, "kv_heads": 1, "mlp_width": 64, "context": 128, "vocab": 256},
+    {"layers": 2, "width": 32, "heads": 2, "kv_heads": 1, "mlp_width": 64, "context": 128, "vocab_size": 256},
     (1, 2, 1, 128, 16),
     (256, 4, 32, 16),
 )

@@ -1,4 +1,4 @@
-"""Trains `shakespeare` with Muon's products as a GPU makes them, in TF32 and in float16, emulated on the CPU."""
+"""Trains `small` with Muon's products as a GPU makes them, in TF32 and in float16, emulated on the CPU."""
 
 import argparse
 import contextlib
@@ -19,13 +19,15 @@ to_tf32 = functools.partial(jax.lax.reduce_precision, exponent_bits=8, mantissa_
 
 def validation_loss(arithmetic: str, seed: int) -> float:
     ns_dtype = {"TF32": "float32", "float16": "auto"}[arithmetic]
-    config = wb.load_config("shakespeare", {"seed": seed, "optimizer.ns_dtype": ns_dtype})
+    config = wb.load_config(
+        "small", {"seed": seed, "train.steps": 300, "train.eval_tokens": 65_536, "optimizer.ns_dtype": ns_dtype}
+    )
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(transform, "target_device", lambda *_: GPU))
         for module in (iteration, symmetric) if arithmetic == "TF32" else ():
             stack.enter_context(mock.patch.object(module, "product", lambda a, b, _=None: to_tf32(a) @ to_tf32(b)))
         run = wb.Run.create(stack.enter_context(tempfile.TemporaryDirectory()), config)
-        run.train(devices=1)
+        run.train(devices=1, progress=False)
         return float(run.metrics().val_loss.dropna().iloc[-1])
 
 

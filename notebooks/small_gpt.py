@@ -29,7 +29,9 @@ class GPT(nnx.Module):
             x += wb.attention(*jax.numpy.unstack(by_head, axis=3), batch.documents).reshape(x.shape) @ out
             return x + jax.nn.gelu(jax.nn.standardize(x) @ up) @ down, None
 
-        x = (self.words[batch.tokens] + self.places[batch.positions]).astype(self.dtype)
+        # Each device looks its own tokens up in whole rows. Otherwise XLA would gather the batch, and split it again.
+        words, places = (wb.constrain(table[...], "vocab", None) for table in (self.words, self.places))
+        x = wb.constrain(words[batch.tokens] + places[batch.positions], "batch", "context", None).astype(self.dtype)
         stacks = [stack[...] for stack in (self.qkv, self.out, self.up, self.down)]
         x, _ = jax.lax.scan(jax.checkpoint(layer) if self.remat else layer, x, stacks)
         return jax.nn.standardize(x)

@@ -26,6 +26,13 @@ class Diverged(RunFailed):
     """Training ended because a loss or the state was not finite, as it will be again from the same checkpoint."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """An interrupt with a message that says what was saved. A notebook shows that, and no traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
+
+
 def quoted(value: object, length: int = 60) -> str:
     """Returns the start of a value's repr. Secrets are hidden first, since part of a URL may not look like one."""
     return hide_secrets(repr(value))[:length]

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from workbench.arguments import check_choice
+from workbench.arguments import check_choice, wrong_type
 from workbench.display.style import Figure
 from workbench.errors import WorkbenchError
 from workbench.sharding import figures
@@ -49,8 +49,20 @@ def _common_kind(things: Collection[Any]) -> str | None:
     return kinds.pop() if len(kinds) == 1 else None
 
 
-def _draw(function: str, thing: Any) -> Figure:
-    return pkgutil.resolve_name(f"workbench.{function}")(thing)
+def _draw(function: str, *arguments: Any) -> Figure:
+    return pkgutil.resolve_name(f"workbench.{function}")(*arguments)
+
+
+def _draw_view(thing: Any, view: str) -> Figure:
+    if _kind(thing) == "Report":
+        check_choice("view", view, _VIEWS_OF_AN_AUDIT)
+        return _draw(_VIEWS_OF_AN_AUDIT[view], thing)
+    runs = {thing.directory.name: thing} if _kind(thing) == "Run" else thing
+    if not (isinstance(runs, Mapping) and _common_kind(runs.values()) == "Run"):
+        raise WorkbenchError("Only an audit and runs have several views. For anything else, leave `view` out.")
+    if not isinstance(view, str):
+        raise wrong_type("A run's view", "the name of a metric", view)
+    return _draw("runs.metric_figure:draw_metric", {str(label): run for label, run in runs.items()}, view)
 
 
 def _check_drawable(sizes: dict[str, int]) -> None:
@@ -73,22 +85,19 @@ def show(thing: Any, view: str | None = None) -> Figure:
       thing: A mesh or its sizes; an array, a tree of arrays or a layout; a reshard plan; an optimizer's plan; a
         sharding plan; an audit; a profile; an estimate; an all-reduce record; a run or its batch; a sweep; several
         runs, as a list or a dict by label; or several audits, as a dict, which share one scale.
-      view: For one audit: "traffic", which is the default, "timeline", "memory" or "pipeline".
+      view: For one audit: "traffic", which is the default, "timeline", "memory" or "pipeline". For one or several
+        runs: the name of a metric, or of a tree of them.
 
     Returns:
       The figure, which `savefig` also writes to a file.
     """
-    kind = _kind(thing)
-    if view is not None:
-        if kind != "Report":
-            raise WorkbenchError("Only an audit has several views. For anything else, leave `view` out.")
-        check_choice("view", view, _VIEWS_OF_AN_AUDIT)
-        return _draw(_VIEWS_OF_AN_AUDIT[view], thing)
-    if kind in _PICTURES:
-        return _draw(_PICTURES[kind], thing)
     if isinstance(thing, list | tuple) and _common_kind(thing) == "Run":
         depth = 1 if len({run.directory.name for run in thing}) == len(thing) else 2
         thing = {"/".join(run.directory.parts[-depth:]): run for run in thing}
+    if view is not None:
+        return _draw_view(thing, view)
+    if (kind := _kind(thing)) in _PICTURES:
+        return _draw(_PICTURES[kind], thing)
     if isinstance(thing, Mapping) and (kind := _common_kind(thing.values())) in _SHARED_PICTURES:
         return _draw(_SHARED_PICTURES[kind], {str(label): each for label, each in thing.items()})
     is_sizes = isinstance(thing, Mapping) and thing and all(isinstance(size, int) for size in thing.values())

@@ -72,6 +72,8 @@ def parse_counts(given: Any) -> list[int]:
     A comma separates thousands if one to three digits stand before it and exactly three after it.
     """
     if isinstance(given, list | tuple):
+        if any(item == 0 for item in given):
+            raise WorkbenchError(f"{given!r} has a 0, as Python reads 100,000 as two numbers. Write it as 100_000.")
         return [count for item in given for count in parse_counts(item)]
     text = re.sub(r"\b\d{1,3}(,\d{3})+(?!\w)", lambda found: found[0].replace(",", ""), str(given))
     matches = [re.fullmatch(r"(\d[\d_]*)([km]?)", word.lower()) for word in re.split(r"[\s,;]+", text.strip("[]() "))]

@@ -21,6 +21,10 @@ def write_page(path: Path, text: str) -> None:
 def convert(notebook: Path) -> None:
     """Writes a notebook as a page, with its saved outputs. Nothing is run."""
     text, resources = MarkdownExporter().from_notebook_node(nbformat.read(notebook, 4), {"unique_key": notebook.stem})
+    text = re.sub(r"<style scoped>.*?</style>", "", text, flags=re.DOTALL)
+    text = text.replace(
+        '<table border="1" class="dataframe">', "<table>"
+    )  # the theme styles only a table without class
     write_page(SOURCE / "notebooks" / f"{notebook.stem}.md", text)
     for name, picture in resources["outputs"].items():
         (SOURCE / "notebooks" / name).write_bytes(picture)

@@ -48,9 +48,10 @@ def test_the_chosen_mesh_outlasts_a_ranking(monkeypatch):
     explorer.chip.value = "v5p"
     assert "tensor=4 on TPU v5p" in explorer.note.value and "tensor=4: " in repr(explorer)
 
-    picked = explorer.mesh.options.index("data=4")  # a browser's pick arrives as a position, once the kernel is free
+    menu = explorer.mesh
+    picked = [mesh for _, mesh in menu.options].index("data=4")
     explorer.chip.value = "h200"
-    explorer.mesh.set_state({"index": picked})
+    menu.set_state({"index": picked})  # a browser's pick arrives as a position, once the kernel is free
     assert "data=4 on H200" in explorer.note.value
 
     could_pick = []
@@ -62,6 +63,11 @@ def test_the_chosen_mesh_outlasts_a_ranking(monkeypatch):
     explorer.devices.value = 1
     assert could_pick == [False] and not explorer.mesh.disabled and explorer.mesh.value == explorer_module.BEST
     assert "data=1 on H200" in explorer.note.value and explorer.children[0].layout.flex_flow == "row wrap"
+
+
+def test_the_menu_is_short_and_says_which_meshes_fit():
+    labels = [label for label, _ in wb.sizing_explorer("llama-8b", 64, "a100-40gb").mesh.options]
+    assert len(labels) < 15 and {"fsdp=64 (fits)", "data=64 (does not fit)"} <= set(labels)
 
 
 def test_a_config_that_cannot_be_estimated_shows_the_reason_and_no_picture():

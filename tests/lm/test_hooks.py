@@ -48,7 +48,7 @@ def optimizer(config, schedule, matrix_axes, shardings):
 def constant(config, schedule, matrix_axes, shardings): return optax.sgd(0.1)
 def too_few(logits): ...
 def averaged(logits, targets): return logits.mean()
-def no_scalar(params, grads, updates): return {"rows": params["head"].sum(0)}
+def no_number(params, grads, updates): return {"rows": "many"}
 def reserved(params, grads, updates): return {"loss": 0.0}
 def no_dict(params, grads, updates): return 1.0
 def no_optimizer(config, schedule, matrix_axes, shardings): return None
@@ -146,7 +146,7 @@ def test_a_factored_state_is_sharded_like_the_dimensions_that_it_keeps(hooks):
         ("train.loss", "absent", "no attribute 'absent'"),
         ("train.loss", "too_few", r"must be a function too_few\(logits, targets\)"),
         ("train.loss", "averaged", r"the loss of each token, of shape \(8, 32\)"),
-        ("train.metrics", "no_scalar", r"'rows' must be a real scalar, but it is of shape \(48,\)"),
+        ("train.metrics", "no_number", "'rows' must be a real number or array, but it is a str"),
         ("train.metrics", "reserved", "cannot be named 'loss'"),
         ("train.metrics", "no_dict", "must be a dict"),
         ("optimizer.factory", "no_optimizer", "must return an optax transformation"),
@@ -163,7 +163,7 @@ def test_a_wrong_hook_touches_no_checkpoint_and_an_edit_is_reported(hooks, tmp_p
     run = uninterrupted().fork(tmp_path / "run", step=20, overrides={"train.metrics": hooks("norms")})
     run.train(until=21, devices=1)
     (run.directory / "checkpoints/21/manifest.json").write_text("damaged, so that a start would set it aside")
-    (tmp_path / "mine.py").write_text(HOOKS + "norms = no_scalar")
+    (tmp_path / "mine.py").write_text(HOOKS + "norms = no_number")
     with pytest.raises(wb.WorkbenchError, match="mine.py"):
         run.train(devices=1)
     assert run.checkpoints == [20, 21]

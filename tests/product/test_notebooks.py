@@ -4,10 +4,11 @@ import ast
 import re
 import shutil
 
+import chats
 import nbformat
 import papermill
 import pytest
-from helpers import ROOT, uninterrupted
+from helpers import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 # Less training, or a smaller model. nbval runs each notebook at its full size.
@@ -71,11 +72,18 @@ SUGGESTIONS = [
 AS_THEY_ARE = [pytest.param(path, {}, id=path.stem[:2], marks=pytest.mark.thorough) for path in NOTEBOOKS]
 
 
+def small_pretrained(folder):
+    """Returns a stand-in for a published model, with an end token and a chat template."""
+    run = chats.create(folder, chats.conversations(100), overrides={"train.steps": 1}, name="base")
+    run.train(devices=1, progress=False)
+    return str(run.export(folder / "pretrained"))
+
+
 @pytest.mark.parametrize("path, changed", AS_THEY_ARE + SUGGESTIONS)
 def test_a_notebook_runs(path, changed, tmp_path):
     shorter = SHORTER.get(path.stem[:2], {})
     if "fine_tune" in path.stem:
-        shorter = shorter | {"pretrained": str(uninterrupted().export(tmp_path / "pretrained"))}
+        shorter = shorter | {"pretrained": small_pretrained(tmp_path)}
     execute(nbformat.read(path, 4), shorter | changed, tmp_path)
 
 
@@ -96,3 +104,50 @@ def test_the_compiler_marks_answers_worked_out_by_hand_as_right(number, paramete
         cell.source = cell.source.replace("None", repr(answer), 1)
     printed = execute(notebook, SHORTER.get(f"{number:02}", {}) | parameters, tmp_path)
     assert printed.count("\nRight. The compiler's answer") == len(by_hand), printed
+
+
+OWN_STEP = """
+def step(table, tokens):
+    return table - jax.grad(lambda table: jnp.square(table[tokens]).mean())(table)
+"""
+OWN_CODE = {  # what replaces a line, in a notebook that invites the reader's own step
+    14: ("program = broken", OWN_STEP + 'program = step, shaped((512, 64), P()), shaped((64, 8), P("fsdp"), "int32")'),
+    16: ("arguments = params,", OWN_STEP + 'arguments = shape(512, 64), shape(64, 8, dtype="int32")\n_ = params,'),
+}
+
+
+@pytest.mark.parametrize(
+    "number, parameters, said",
+    [
+        pytest.param(*case, marks=mark, id=f"{case[0]:02}-{'-'.join(case[1]) or 'step'}")
+        for mark, cases in {
+            pytest.mark.thorough: [
+                (7, {"own_mesh": "tensor=2,fsdp=-1", "ask_compiler": False}, "tensor=2,fsdp=4: It"),
+                (13, {"lengths": [50_001]}, "The axis cannot be used"),
+                (15, {"layers": 6, "config_name": "llama-405b", "devices": 8}, "40% idle.*no mesh with a pipeline"),
+                (16, {}, ""),
+            ],
+            pytest.mark.soak: [
+                (0, {"mesh_sizes": "data=-1", "device_counts": "2,3"}, "differ by at most"),
+                (8, {"factory": "mixture_of_experts.py:build", "first_mesh": "data=2"}, "The loss fell"),
+                (9, {"text_path": "long.jsonl", "row_length": 512, "chat": True}, "The loss went"),
+                (10, {"rates": [0.0004, 1000.0], "optimizers": ["adamw"]}, ""),
+                (11, {"more_optimizers": {"_mine": {"name": "adamw"}}, "weight": "other"}, "median singular value"),
+                (12, {"batch_size": 50, "last_devices": 4}, "differ by at most"),
+                (14, {}, ""),
+                (15, {"config_name": "small", "stages": 2}, "7 ticks"),
+            ],
+        }.items()
+        for case in cases
+    ],
+)
+def test_a_notebook_takes_the_readers_own_work(number, parameters, said, tmp_path):
+    notebook = nbformat.read(NOTEBOOKS[number], 4)
+    if number in OWN_CODE:
+        (cell,) = (cell for cell in notebook.cells if OWN_CODE[number][0] in cell.source)
+        cell.source = cell.source.replace(*OWN_CODE[number])
+    if number == 9:
+        chats.write_records(tmp_path / "long.jsonl", [chats.turns(f"{n} words " * 30, "Many.") for n in range(60)])
+        parameters = parameters | {"pretrained": small_pretrained(tmp_path)}
+    printed = execute(notebook, SHORTER.get(f"{number:02}", {}) | parameters, tmp_path)
+    assert re.search(said, printed, re.DOTALL), printed

@@ -23,7 +23,7 @@ def _audit_of(source: str, overrides: list[str] | None, mesh: str | None, hardwa
 
     path = expand_home(source)
     is_program = path.is_dir() or path.suffix.lower() not in (".yaml", ".yml") and (path.exists() or path.suffix)
-    if is_program and not (path.is_dir() and (sections.bundled("configs") / f"{source}.yaml").is_file()):
+    if is_program and not (path.is_dir() and source in sections.named_configs()):
         if overrides:
             raise WorkbenchError(f"{source} is not a config, so it takes no KEY=VALUE.")
         is_trace = path.suffix == ".pb" or path.is_dir() and any(path.rglob("*.xplane.pb"))

@@ -18,6 +18,11 @@ def _names(value: Any) -> list[str]:
     return sorted(names - {"", "none"})
 
 
+def _letters(value: Any) -> set[str]:
+    """Returns the names without what joins their words, so that AllToAll is all-to-all."""
+    return {name.replace("-", "") for name in _names(value)}
+
+
 def _plain(value: Any) -> Any:
     """Returns an array without dimensions as a Python number."""
     return value.item() if getattr(value, "shape", None) == () else value
@@ -47,7 +52,7 @@ def mark(question: str, prediction: Any, answer: Any, why: str) -> None:
         right = math.isclose(prediction, answer, rel_tol=1e-9 if is_whole else _TOLERANCE)
         shown = f"{answer:,.0f}" if is_whole or abs(float(answer)) >= 1000 else f"{answer:.4g}"
     else:
-        right = _names(prediction) == _names(answer)
+        right = _letters(prediction) == _letters(answer)
         shown = ", ".join(_names(answer)) or "none"
     verdict = "Right." if right else f"Not {prediction!r}."
     print(f"{question}\n{verdict} The compiler's answer: {shown}. {why}")

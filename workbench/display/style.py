@@ -110,6 +110,11 @@ def number(value: float, digits: int = 3) -> str:
     return np.format_float_positional(value, digits, fractional=False, trim="-")
 
 
+def legend_text(label: str, length: int = 48) -> str:
+    """Returns a label that a legend shows. Matplotlib leaves out one that starts with an underscore."""
+    return " " * label.startswith("_") + shorten(label, length)
+
+
 def captioned_bars(axes: Any, rows: Sequence[tuple[str, float, str]], scale: float) -> None:
     """Draws a bar of `value / scale` for each `(label, value, color)`. Labels stand over their bars."""
     for row, (label, value, color) in enumerate(rows):

@@ -20,6 +20,7 @@ from workbench.optim.muon.optimizer import sharded_muon
 from workbench.programs.audit import audit
 from workbench.runs.config import load_config
 from workbench.runs.run import Run
+from workbench.settings.sections import bundled
 from workbench.sharding.mesh import make_mesh
 from workbench.sharding.reshard.plan import plan_reshard
 from workbench.units import format_bytes, format_count
@@ -94,7 +95,7 @@ def check_audit(devices: list[Any]) -> Finding:
 
 def check_resume(devices: list[Any], directory: Path) -> Finding:
     """Trains four steps, then does the last two again from the checkpoint, on half of the devices."""
-    config = load_config("tiny", {"train.steps": 4, "checkpoint.every": 2, "model.layers": 1})
+    config = load_config(bundled("configs") / "tiny.yaml", {"train.steps": 4, "checkpoint.every": 2, "model.layers": 1})
     fewer = devices[: max(1, len(devices) // 2)]
     with (
         tempfile.TemporaryDirectory(prefix="workbench-doctor-", dir=directory) as folder,

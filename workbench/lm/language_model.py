@@ -26,14 +26,14 @@ from workbench.lm.model.intermediates import over_microbatches
 from workbench.lm.model.lora import joined
 from workbench.lm.model.pipeline import use_schedule
 from workbench.lm.model.stack import prefetches
-from workbench.lm.optimizer import make_optimizer, trace_state
+from workbench.lm.optimizer import dimension_numbers, make_optimizer, trace_state
 from workbench.lm.rows import RowLayout, count_stages
 from workbench.lm.state import TrainState
 from workbench.optim.per_matrix.owned_state import find_plan
 from workbench.runs.hooks import load_hook
 from workbench.runs.schedule import learning_rate
-from workbench.runs.training.checks import check_metrics
 from workbench.runs.training.compiling import compile_once
+from workbench.runs.training.metrics import check_occasional, is_due
 from workbench.runs.training.program import seeded_key
 from workbench.sharding.layout import Annotations
 from workbench.sharding.mesh import AnyMesh
@@ -101,10 +101,8 @@ class LanguageModel:
         self._chunk = logits_chunk(config, is_pipelined=bool(self.rows.schedule))
         train = config.train
         self._loss = load_hook("train.loss", train.loss, ("logits", "targets")) if train.loss else None
-        arguments = ("params", "grads", "updates")
-        self._metrics = (
-            load_hook("train.metrics", train.metrics, arguments, optional="intermediates") if train.metrics else None
-        )
+        arguments, optional = ("params", "grads", "updates"), ("intermediates", "matrix_axes")
+        self._metrics = load_hook("train.metrics", train.metrics, arguments, optional) if train.metrics else None
 
         self._annotations = Annotations(tuple(abstract.logical.items()), config.rules)
         self.param_shardings = self._shardings(abstract.params)
@@ -229,9 +227,11 @@ class LanguageModel:
         if self.config.model.experts and not self.config.model.factory:
             metrics |= load_metrics(intermediates)
         if self._metrics:
+            optional = {"intermediates": intermediates, "matrix_axes": dimension_numbers(self.abstract)}
+            take = functools.partial(self._metrics, state.params, grads, updates, **optional)
+            due = is_due(state.step, self.config.train.metrics_every)
             with self._metrics.blamed():
-                own = self._metrics(state.params, grads, updates, intermediates=intermediates)
-                metrics |= check_metrics(own, taken=(*metrics, "val_loss"))
+                metrics |= check_occasional(take, (*metrics, "val_loss"), due)
         return dataclasses.replace(
             state, step=state.step + 1, params=params, buffers=buffers, opt_state=opt_state
         ), metrics

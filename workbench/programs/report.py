@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import pkgutil
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,9 +28,12 @@ def save(report: ProgramFacts, path: str | os.PathLike[str]) -> None:
     target = expand_home(path)
     if target.is_dir():
         raise WorkbenchError(f"{target} is a folder. Name a file for the report, such as {target / 'audit.json'}.")
-    content = pydantic.TypeAdapter(type(report)).dump_python(report)
+    if target.suffix.lower() in (".html", ".htm"):
+        text = pkgutil.resolve_name("workbench.programs.figures.page:audit_page")(report, f"Audit: {target.stem}")
+    else:
+        text = json.dumps({_KEY: FORMAT, "report": pydantic.TypeAdapter(type(report)).dump_python(report)}) + "\n"
     target.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(target, json.dumps({_KEY: FORMAT, "report": content}) + "\n")
+    write_atomically(target, text.encode(errors="backslashreplace").decode())
 
 
 def text_of(path: Path) -> str:
@@ -89,7 +93,10 @@ class Report(ProgramFacts):
         return compare(self, baseline)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the report as JSON, for `wb.load_audit`. It names source files and lines, and holds no code."""
+        """Writes the report as JSON, for `wb.load_audit`. That names source files and lines, and holds no code.
+
+        A name that ends in `.html` gets a page instead, with the figures and the source of the costly lines.
+        """
         save(self, path)
 
     def __repr__(self) -> str:

@@ -71,6 +71,8 @@ class TrainConfig(Section):
     """Your own task in place of the language model, as `file.py:name` or `module:name`."""
     options: Options = {}
     """Settings for your `task`."""
+    metrics_every: Annotated[PositiveInt, Key.OPERATIONAL] = 1
+    """How often costly metrics are taken, in steps: `train.metrics`, and those that a task gives as functions."""
     tensorboard: Annotated[bool, Key.OPERATIONAL] = False
     """Also writes the metrics to `tensorboard/` in the run directory. It needs the extra `tensorboard`."""
 
@@ -286,6 +288,6 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         raise WorkbenchError(
             f"A config is a bundled name, the path of a YAML file, a dict or a loaded config, not {quoted(source)}."
         )
-    path = sections.locate(source, sections.bundled("configs"))
+    path = sections.locate(source)
     values = without_state(yaml_text.read_yaml(path), is_a_runs=path.with_name("run.json").exists())
     return parse_config(values, overrides, f"{source} with its overrides" if overrides else source)

@@ -23,13 +23,16 @@ _STATE_COLORS = {"running": style.GREEN, "starting": style.ORANGE, "waiting": st
 Rows = Sequence[Mapping[str, Any]]
 
 
-def _series(rows: Rows, name: str) -> np.ndarray:
-    """Returns a column, averaged over runs of steps so that a long run draws as fast as a short one."""
-    values = np.fromiter((row[name] for row in rows), float, len(rows))
+def thin_by_means(values: np.ndarray) -> np.ndarray:
+    """Averages neighbours along the first dimension, so that a long run draws as fast as a short one."""
     if len(values) <= MAX_POINTS:
         return values
     edges = np.linspace(0, len(values), MAX_POINTS + 1).astype(int)
-    return np.add.reduceat(values, edges[:-1]) / np.diff(edges)
+    return (np.add.reduceat(values, edges[:-1]).T / np.diff(edges)).T
+
+
+def _series(rows: Rows, name: str) -> np.ndarray:
+    return thin_by_means(np.fromiter((row[name] for row in rows), float, len(rows)))
 
 
 def _thinned(items: Sequence[Any], most: int) -> Sequence[Any]:
@@ -189,7 +192,7 @@ def _with_result(name: str, run: Run) -> str:
     """Returns a run's name with its last validation loss, or else its last training loss."""
     rows = run.files.metrics.read()
     checked = [row for row in rows if "val_loss" in row]
-    name = shorten(name, 48)
+    name = style.legend_text(name)
     if checked:
         return f"{name}: validation {checked[-1]['val_loss']:.3f} at step {checked[-1]['step']:,}"
     return f"{name}: training {rows[-1]['loss']:.3f} at step {rows[-1]['step']:,}" if rows else name

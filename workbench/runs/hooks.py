@@ -33,11 +33,11 @@ class Hook:
     key: str
     reference: str
     function: Callable[..., Any]
-    takes_optional: bool = False
+    optional: tuple[str, ...] = ()  # the keyword arguments that it takes
 
     def __call__(self, *arguments: Any, **optional: Any) -> Any:
         with self.blamed():
-            return self.function(*arguments, **(optional if self.takes_optional else {}))
+            return self.function(*arguments, **{name: optional[name] for name in self.optional if name in optional})
 
     def error(self, cause: str) -> WorkbenchError:
         return WorkbenchError(f"{self.key} {self.reference!r} {cause}")
@@ -221,8 +221,8 @@ def _import(reference: str) -> ModuleType:
         sys.path.pop()
 
 
-def load_hook(key: str, reference: str, parameters: Sequence[str], optional: str | None = None) -> Hook:
-    """Imports a function, and checks that it can be called with `parameters`, and with `optional` if it names that."""
+def load_hook(key: str, reference: str, parameters: Sequence[str], optional: Sequence[str] = ()) -> Hook:
+    """Imports a function, and checks that it can be called with `parameters` and the `optional` ones that it names."""
     name = reference.rpartition(":")[2]
     try:
         hook = Hook(key, reference, getattr(_import(reference), name))
@@ -231,9 +231,9 @@ def load_hook(key: str, reference: str, parameters: Sequence[str], optional: str
         raise WorkbenchError(f"{key} {reference!r} cannot be loaded{where}: {_describe(error)}.") from error
     try:
         signature = inspect.signature(hook.function)
-        named = {optional: None} if optional and optional in signature.parameters else {}
-        signature.bind(*parameters, **named)
-        return dataclasses.replace(hook, takes_optional=bool(named))
+        named = tuple(each for each in optional if each in signature.parameters)
+        signature.bind(*parameters, **dict.fromkeys(named))
+        return dataclasses.replace(hook, optional=named)
     except TypeError as error:
         raise hook.error(f"must be a function {name}({', '.join(parameters)}): {error}.") from None
     except ValueError:  # a built-in function may have no signature to check

@@ -15,6 +15,7 @@ from workbench.arguments import wrong_type
 from workbench.display.widgets import HomeCells, SummarizedBox, as_html, fitted, new_picture, wrapping_row
 from workbench.errors import RunFailed
 from workbench.runs.config import Config
+from workbench.runs.directory import hangs
 from workbench.runs.directory.status import ACTIVE, Status
 from workbench.runs.figures import draw_live
 from workbench.runs.mirror.uploads import describe_mirror
@@ -191,14 +192,16 @@ class ControlPanel(SummarizedBox):
             button.disabled = name in self._clicked_at or not applies
 
     def _problems(self, status: Status) -> list[str]:
-        """Returns the run's failure, any damage that it went past, and a refusal that is newer than the failure."""
+        """Returns the run's failure or hang, any damage that it went past, and a refusal newer than the failure."""
         failure = status.message if status.state == "failed" else ""
         self._failure, known = (failure, status.updated), self._failure
         if failure and self._failure != known:
             self._refusal = ""
         self._collect_commands()
         repeats_failure = failure and self._refusal.endswith(failure)
-        problems = [failure, self.run.files.describe_damage(), "" if repeats_failure else self._refusal]
+        hang = hangs.describe_unpassed(self.run.files.events.read(), status.step)
+        problems = [failure, "" if hang in status.message else hang, self.run.files.describe_damage()]
+        problems += [] if repeats_failure else [self._refusal]
         return [problem for problem in problems if problem]
 
     def refresh(self, picture: bool = True) -> None:

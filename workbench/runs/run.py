@@ -118,10 +118,17 @@ class Run:
         return self.files.record.parent
 
     def metrics(self) -> "pd.DataFrame":
-        """Returns one row per step, from 1, with your own metrics last. `val_loss` is NaN where there was none."""
+        """Returns one row per step, from 1, with your own metrics last.
+
+        A metric is NaN in the steps that did not take it. A vector is a NumPy array in each of the others, so that
+        `np.stack(run.metrics()[name].dropna())` has a row for each.
+        """
+        import numpy as np
         import pandas as pd
 
         table = pd.DataFrame(self.files.metrics.read())
+        for name in table.select_dtypes(object):
+            table[name] = table[name].map(np.asarray, na_action="ignore")
         usual = [name for name in METRICS if name in table or name == "val_loss"]
         own = [name for name in table if name not in (*METRICS, "eval_seconds")]
         return table.reindex(columns=usual + own if len(table) else METRICS).astype({"val_loss": float})

@@ -83,15 +83,16 @@ class Task:
       init: `init(key)` returns the first state: any pytree of arrays, such as dicts, NNX or Equinox modules and
         typed keys. Leaves that are no arrays, such as activation functions, are constants, except for
         Python numbers that a step changes.
-      step: `step(state, batch, key)` returns the next state, and scalars by name with "loss" among them. It is
-        pure, and the run compiles it. `key` depends only on the seed and the step.
+      step: `step(state, batch, key)` returns the next state, and metrics by name with "loss" among them. It is
+        pure, and the run compiles it. `key` depends only on the seed and the step. A metric is a number, an array,
+        a tree of them, or a function without arguments that returns one every `train.metrics_every` steps.
       batch: `batch(step)` returns the global batch of a step, counted from 1, as a pytree of arrays. Each is split
         on its first dimension by the `batch` rule, or is replicated if that does not divide. A process reads only
         its own rows, so anything with `shape`, `dtype` and slicing will do, such as a memory map.
       shardings: `shardings(shapes)` returns `NamedSharding`s for the state's shapes, as a tree or a prefix of one.
         A dimension that does not divide is replicated. By default the whole state is. "auto" has `wb.autoshard`
         choose them and the step's constraints, for each mesh that the run is placed on.
-      evaluate: `evaluate(state)` returns scalars by name with "val_loss" among them. It is pure, and compiled too.
+      evaluate: `evaluate(state)` returns metrics by name with "val_loss" among them. It is pure, and compiled too.
       fingerprint: `fingerprint()` returns text that identifies the task's data. The run pins it when it first trains,
         and refuses to go on with another.
       sample: `sample(state, prompt, tokens, temperature, seed)` gives what `run.sample` returns.

@@ -1,5 +1,6 @@
 """Sections of settings: finding their file, applying dotted overrides, and validating them."""
 
+import contextlib
 import enum
 import functools
 import operator
@@ -147,9 +148,18 @@ def bundled(folder: str) -> Path:
     return package / "bundled" / folder if (package / "bundled").is_dir() else package.parent / folder
 
 
-def locate(source: str | os.PathLike[str], folder: Path) -> Path:
-    """Returns the file that `source` names: one in `folder` by its stem, or a path."""
-    names = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+def named_configs(subfolder: str = "") -> dict[str, Path]:
+    """Returns the configs that can be loaded by name. A folder that `workbench init` made has its own."""
+    folders = [bundled("configs")]
+    with contextlib.suppress(OSError):  # the working directory is gone, or may not be read
+        above = (Path.cwd(), *Path.cwd().parents)
+        folders += [each / "configs" for each in above if (each / "notebooks/00_quickstart.ipynb").is_file()][:1]
+    return {path.stem: path for folder in folders for path in sorted((folder / subfolder).glob("*.yaml"))}
+
+
+def locate(source: str | os.PathLike[str], subfolder: str = "") -> Path:
+    """Returns the file that `source` names: one of `named_configs`, or a path."""
+    names = named_configs(subfolder)
     if isinstance(source, str) and source in names:
         return names[source]
     path = expand_home(source)

@@ -23,18 +23,21 @@ class PipelineSchedule:
 
     In a tick, each stage applies `chunk` layers to one microbatch and passes it on. A stage takes all microbatches
     through one round before it begins the next: the order of Lamy-Poirier's "Breadth-First Pipeline Parallelism".
+    The last `empty` of all stages' slots hold no layer, because the stages do not divide the layers.
     """
 
     stages: int
     microbatches: int
     rounds: int
     chunk: int
+    empty: int = 0
 
     @classmethod
     def of(cls, layers: int, stages: int, microbatches: int) -> "PipelineSchedule":
         """Takes the fewest rounds that make the bubble small, since each sends every microbatch round once more."""
         slots = math.ceil(layers / stages)
-        choices = [cls(stages, microbatches, n, slots // n) for n in range(1, slots + 1) if slots % n == 0]
+        empty = stages * slots - layers
+        choices = [cls(stages, microbatches, n, slots // n, empty) for n in range(1, slots + 1) if slots % n == 0]
         return next((choice for choice in choices if choice.bubble <= TOLERATED_BUBBLE), choices[-1])
 
     @property
@@ -57,6 +60,15 @@ class PipelineSchedule:
         return 1 - self.rounds * self.microbatches / self.ticks
 
     @property
+    def layers(self) -> int:
+        return self.stages * self.slots - self.empty
+
+    @property
+    def idle(self) -> float:
+        """The share of a stage's time that is of no use: the bubble, and the slots without a layer."""
+        return 1 - (1 - self.bubble) * self.layers / (self.stages * self.slots)
+
+    @property
     def microbatches_per_stage(self) -> int:
         """For how many each stage computes the embedding and the head."""
         return math.ceil(self.microbatches / self.stages)
@@ -69,4 +81,5 @@ class PipelineSchedule:
 
     def __str__(self) -> str:
         rounds = f"{format_count(self.rounds, 'round')} of {format_count(self.chunk, 'layer')}"
-        return f"{self.stages} stages, microbatches={self.microbatches}, {rounds}, a bubble of {self.bubble:.1%}"
+        idle = f", {self.idle:.1%} idle with {format_count(self.empty, 'empty slot')}" if self.empty else ""
+        return f"{self.stages} stages, microbatches={self.microbatches}, {rounds}, a bubble of {self.bubble:.1%}{idle}"

@@ -15,15 +15,16 @@ from workbench.lm.estimate.predictions import MAX_CHIPS, estimate
 from workbench.lm.estimate.ranking import rank_meshes
 from workbench.runs.config import load_config
 from workbench.settings import sections
-from workbench.sharding.mesh_sizes import parse_sizes
 
 BEST = "the best"
 _LISTED = 3
+_OFFERED = 8
 
 
-def _menu_order(mesh: str) -> tuple[int, list[str], list[int]]:
-    sizes = parse_sizes(mesh)
-    return len(sizes), list(sizes), list(sizes.values())
+def _menu(ranking: Any) -> tuple[tuple[str, str], ...]:
+    """Returns the label and the value of the best few meshes, and of those with a single axis."""
+    rows = [row for row in ranking.itertuples() if row.Index < _OFFERED or "," not in row.mesh]
+    return ((BEST, BEST), *((f"{row.mesh} ({'fits' if row.fits else 'does not fit'})", row.mesh) for row in rows))
 
 
 def _describe(row: Any) -> str:
@@ -33,14 +34,14 @@ def _describe(row: Any) -> str:
 
 
 class SizingExplorer(SummarizedBox):
-    """The menu of meshes is in a fixed order, and the ranking is text below it.
+    """Each ranking gets a new menu of meshes.
 
-    A browser sends a pick as a position in the menu. If a ranking reordered the menu, a pick that was made while it
-    ran would land on another mesh.
+    A browser sends a pick as a position in the menu. If a ranking changed the menu, a pick that was made while it ran
+    would land on another mesh.
     """
 
     def __init__(self, config: Any, devices: int, hardware: Any):
-        configs = {path.stem: path.stem for path in sorted(sections.bundled("configs").glob("*.yaml"))}
+        configs = {name: name for name in sections.named_configs()}
         given = config if isinstance(config, str) and config in configs else "your config"
         self._configs = configs | {given: load_config(config)}
         chip = hardware if isinstance(hardware, str) and hardware in CHIPS else "your hardware"
@@ -54,11 +55,11 @@ class SizingExplorer(SummarizedBox):
         self.ranks = widgets.HTML()
         self.picture = new_picture()
         self.note = widgets.HTML()
-        fields = wrapping_row([self.model, self.chip, self.devices, self.mesh])
-        super().__init__("Sizing explorer", [fields, self.ranks, self.picture, self.note])
+        self._chosen = BEST
+        self._fields = wrapping_row([self.model, self.chip, self.devices, self.mesh])
+        super().__init__("Sizing explorer", [self._fields, self.ranks, self.picture, self.note])
         for chooser in (self.model, self.chip, self.devices):
             chooser.observe(self._rank, "value")
-        self.mesh.observe(self._draw, "value")
         self._rank()
 
     def _new_ranking(self, model: str, devices: int, chip: str) -> Any:
@@ -67,33 +68,36 @@ class SizingExplorer(SummarizedBox):
     def _ranked(self) -> Any:
         return self._ranking(self.model.value, self.devices.value, self.chip.value)
 
-    def _rank(self, change: Any = None) -> None:
-        self.mesh.disabled = change is None or change.owner is not self.chip  # only a chip leaves the menu as it is
+    def _rank(self, _: Any = None) -> None:
+        self.mesh.disabled = True
         self.ranks.value = as_html("Ranking meshes…")
         try:
-            meshes = sorted(self._ranked().mesh, key=_menu_order)
+            self._ranked()
         except WorkbenchError as error:
-            self.mesh.disabled = True
             self.ranks.value = ""
             self.picture.layout.display = "none"
             self.note.value = as_html(error, error=True)
             self.keep_summary(error)
             return
-        self._offer((BEST, *meshes))
-        self.mesh.disabled = False
+        self._offer()
+
+    def _offer(self) -> None:
+        """Shows a new menu, which keeps the chosen mesh if that is among its entries."""
+        options = _menu(self._ranked())
+        value = self._chosen if self._chosen in dict(options).values() else BEST
+        self.mesh = widgets.Dropdown(options=options, value=value, description="mesh", **fitted("380px"))
+        self.mesh.observe(self._pick, "value")
+        self._fields.children = (self.model, self.chip, self.devices, self.mesh)
         self._draw()
 
-    def _offer(self, options: tuple[str, ...]) -> None:
-        """Keeps the chosen mesh if it is still among them."""
-        if options == self.mesh.options:
-            return
-        chosen = self.mesh.value
-        self.mesh.unobserve(self._draw, "value")
-        self.mesh.options = options
-        self.mesh.value = chosen if chosen in options else BEST
-        self.mesh.observe(self._draw, "value")
+    def _pick(self, change: Any) -> None:
+        self._chosen = change.new
+        if change.owner is self.mesh:
+            self._draw()
+        elif not self.mesh.disabled:
+            self._offer()
 
-    def _draw(self, _: Any = None) -> None:
+    def _draw(self) -> None:
         if self.mesh.disabled:
             return
         rows = list(self._ranked().itertuples())

@@ -1,10 +1,10 @@
 """`rank_meshes`: the estimate of every mesh, at its best microbatches and remat, and why each loses."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from workbench.arguments import check_whole
+from workbench.arguments import check_whole, wrong_type
 from workbench.devices.hardware import Hardware, find_hardware
 from workbench.errors import WorkbenchError
 from workbench.lm.config import LanguageConfig
@@ -22,7 +22,7 @@ from workbench.lm.estimate.predictions import (
 )
 from workbench.lm.model.abstract import AbstractModel
 from workbench.runs.config import ConfigSource
-from workbench.sharding.mesh_sizes import all_sizes, format_sizes, without_unit_axes
+from workbench.sharding.mesh_sizes import Sizes, all_sizes, fill_sizes, format_sizes, without_unit_axes
 from workbench.units import format_bytes, format_seconds
 
 _PLANNED_SHARE = 0.75  # of a chip's memory, which leaves room for the prediction's error
@@ -90,15 +90,17 @@ def _best_step(formulas: Formulas, share: DeviceShare, chip: Hardware) -> Footpr
     return min(roomy, key=lambda step: timing.step_seconds(timing.activity_seconds(step, chip), chip))
 
 
-def _best_on_each_mesh(config: LanguageConfig, devices: int, chip: Hardware) -> Iterator[_Candidate]:
+def _best_on_each_mesh(
+    config: LanguageConfig, devices: int, chip: Hardware, given: list[dict[str, int]]
+) -> Iterator[_Candidate]:
     """A task has only its own microbatches and remat."""
     if config.train.task:
         own = (config.train.microbatches, config.model.remat) if isinstance(config, LanguageConfig) else (1, False)
-        for sizes in _meshes(config, devices, splits_rows=False):
+        for sizes in given or _meshes(config, devices, splits_rows=False):
             yield _Candidate(estimate_task(config, sizes, chip), *own)
         return
     formulas = Formulas(config.override({"train.microbatches": 1}))  # which suits any batch, and is searched anyway
-    for sizes in _meshes(config, devices, splits_rows=AbstractModel(config.model).has_features):
+    for sizes in given or _meshes(config, devices, splits_rows=AbstractModel(config.model).has_features):
         step = _best_step(formulas, formulas.share(sizes, chip), chip)
         yield _Candidate(predict(step, chip), step.microbatches, step.remat, step.share.idle_axes)
 
@@ -150,7 +152,7 @@ def _row(candidate: _Candidate, winner: _Candidate, notes: list[str]) -> dict[st
     }
 
 
-def rank_meshes(config: ConfigSource, devices: int, hardware: Chip = "h100") -> Any:
+def rank_meshes(config: ConfigSource, devices: int, hardware: Chip = "h100", meshes: Sequence[Sizes] = ()) -> Any:
     """Predicts every mesh of so many devices, at its best microbatches and remat.
 
     The axes are data, stage, fsdp, context, expert and tensor, as far as the model can use them.
@@ -158,6 +160,7 @@ def rank_meshes(config: ConfigSource, devices: int, hardware: Chip = "h100") -> 
     Args:
       config, hardware: As for `estimate`.
       devices: How many chips there are.
+      meshes: Ranks only these, such as `["tensor=8,fsdp=-1"]`, with their axes in the given order.
 
     Returns:
       A DataFrame with a row for each mesh, the fastest that fits first. A row's figures hold with its `microbatches`
@@ -170,7 +173,12 @@ def rank_meshes(config: ConfigSource, devices: int, hardware: Chip = "h100") -> 
     devices = check_whole("devices", devices, most=MAX_CHIPS)
     chip = find_hardware(hardware)
     loaded = load_with_sizes(config)
-    found = list(_best_on_each_mesh(loaded, devices, chip))
+    if isinstance(meshes, str) or not isinstance(meshes, Sequence):
+        raise wrong_type("meshes", "a list of meshes' sizes", meshes)
+    given = [fill_sizes(sizes, devices) for sizes in meshes]
+    for sizes in given:
+        loaded.check_axes(sizes)
+    found = list(_best_on_each_mesh(loaded, devices, chip, given))
     if not found:
         raise WorkbenchError(
             f"placement.rules fill no mesh of {devices} devices along {', '.join(_RANKED_AXES)}. "

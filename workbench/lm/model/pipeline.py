@@ -210,7 +210,7 @@ def _on_each_stage(method: Callable[..., tuple], schedule: PipelineSchedule, out
     """The weights' copies have their slots second. All else is split along its first dimension."""
 
     def on_stage(stages: Array, *arguments: Any) -> tuple:
-        sizes = f"{schedule.stages}_{schedule.microbatches}_{schedule.rounds}_{schedule.chunk}"
+        sizes = "_".join(map(str, dataclasses.astuple(schedule)))
         with _stage_rules(jax.sharding.get_abstract_mesh()), jax.named_scope(f"pipeline_{sizes}"):
             return method(stages[0], *arguments)
 

@@ -25,6 +25,7 @@ _LANE_NAMES = ("compute", "collectives", "waiting")
 _COMPUTE = "#555555"
 MAX_NUMBERED_TICKS = 28
 MAX_NUMBERED_STAGES = 16
+_NO_LAYER = "#BBBBBB"
 _ROUND_COLORS = (style.SKY, style.ORANGE)
 
 
@@ -132,7 +133,9 @@ def draw_pipeline(report: Report) -> Figure:
     if (schedule := report.pipeline) is None:
         raise WorkbenchError("This program has no pipeline. Audit the built-in decoder on a mesh with the axis stage.")
     turns = schedule.turn(np.arange(schedule.ticks), np.arange(schedule.stages)[:, None])
-    colors = np.array([to_rgb(color) for color in (*_ROUND_COLORS, style.EMPTY)])
+    first_layer = (turns.round * schedule.stages + np.arange(schedule.stages)[:, None]) * schedule.chunk
+    is_empty = turns.is_busy & (first_layer >= schedule.layers)
+    colors = np.array([to_rgb(color) for color in (*_ROUND_COLORS, style.EMPTY, _NO_LAYER)])
     is_numbered = schedule.ticks <= MAX_NUMBERED_TICKS and schedule.stages <= MAX_NUMBERED_STAGES
     notes = [
         "The numbers are microbatches. " * is_numbered + "The backward pass is the mirror image.",
@@ -141,7 +144,11 @@ def draw_pipeline(report: Report) -> Figure:
     height = 1.1 + 0.28 * min(schedule.stages, MAX_NUMBERED_STAGES)
     with new_figure(f"Pipeline of {schedule}", height, notes) as figure:
         axes = figure.subplots()
-        axes.imshow(colors[np.where(turns.is_busy, turns.round % 2, 2)], aspect="auto", interpolation="nearest")
+        axes.imshow(
+            colors[np.select([is_empty, turns.is_busy], [3, turns.round % 2], 2)],
+            aspect="auto",
+            interpolation="nearest",
+        )
         for stage, tick in np.argwhere(turns.is_busy).tolist() if is_numbered else ():
             axes.text(tick, stage, str(turns.microbatch[stage, tick]), ha="center", va="center", fontsize=style.SMALL)
         axes.set(xlabel="tick of the forward pass", ylabel="stage")
@@ -149,6 +156,7 @@ def draw_pipeline(report: Report) -> Figure:
             axis.set_major_locator(MaxNLocator(8, integer=True))
         rounds = zip(_ROUND_COLORS[: schedule.rounds], ("rounds 1, 3, …", "rounds 2, 4, …"))
         labels = dict(rounds) if schedule.rounds > 1 else {_ROUND_COLORS[0]: "busy"}
-        handles = [Patch(color=color, label=label) for color, label in (labels | {style.EMPTY: "bubble"}).items()]
-        axes.legend(handles=handles, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
+        labels |= {style.EMPTY: "bubble"} | ({_NO_LAYER: "no layer"} if is_empty.any() else {})
+        handles = [Patch(color=color, label=label) for color, label in labels.items()]
+        axes.legend(handles=handles, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4)
     return figure

@@ -91,8 +91,8 @@ def _arguments(module: hlo.Module, context: Context) -> list[Argument]:
 
 def _pipeline(text: str) -> PipelineSchedule | None:
     """The decoder's pipeline has its schedule's sizes in the name of its scope."""
-    scope = re.search(r'op_name="[^"]*pipeline_(\d+)_(\d+)_(\d+)_(\d+)\b', text)
-    return PipelineSchedule(*map(int, scope.groups())) if scope else None
+    scope = re.search(r'op_name="[^"]*pipeline_(\d+(?:_\d+){3,4})\b', text)
+    return PipelineSchedule(*map(int, scope[1].split("_"))) if scope else None
 
 
 class Reading(NamedTuple):

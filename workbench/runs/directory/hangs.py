@@ -54,3 +54,9 @@ def find(events: Events) -> Hang | None:
     since_start = itertools.takewhile(lambda event: event["event"] != "starting", reversed(events))
     hung = [event for event in since_start if event["event"] == "hung"]
     return Hang(hung[-1]["step"], hung[-1]["message"], hung[-1]["attempt"]) if hung else None
+
+
+def describe_unpassed(events: Events, step: int) -> str:
+    """Returns the message of the latest hang, until the run is at that `step` or beyond."""
+    latest = next((event for event in reversed(events) if event["event"] == "hung"), None)
+    return latest["message"] if latest and step < latest["step"] else ""

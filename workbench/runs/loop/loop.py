@@ -38,7 +38,7 @@ class _Trace:
     last_step: int
 
 
-def _with_held_out(metrics: dict[str, float], held_out: dict[str, float]) -> dict[str, float]:
+def _with_held_out(metrics: dict[str, Any], held_out: dict[str, Any]) -> dict[str, Any]:
     """A name that the step gave too gets `val_` before it, as often as it takes to be new."""
     merged = held_out | metrics
     for name in sorted(held_out.keys() & metrics.keys()):

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from workbench.errors import WorkbenchError
@@ -14,6 +15,8 @@ from workbench.runs.config import Config
 from workbench.runs.directory.run_directory import RunDirectory
 
 FLUSH_SECONDS = 0.05
+MAX_TAGS = 256  # for one metric in TensorBoard
+_BINS = 64
 
 
 class RowWriter:
@@ -67,7 +70,7 @@ class EventFiles:
 
     def __init__(self, folder: Path):
         try:
-            import tensorboardX.proto.summary_pb2
+            import tensorboardX.summary
         except ImportError:
             raise WorkbenchError(
                 "train.tensorboard needs the extra of that name. In the workbench's clone: pip install '.[tensorboard]'"
@@ -84,10 +87,18 @@ class EventFiles:
         for row in rows:
             self.add(row)
 
+    def _entries(self, name: str, value: Any) -> list[dict[str, Any]]:
+        """Returns a scalar for each value of a metric, such as `name/3`, or one histogram if there are many."""
+        values = np.asarray(value, float)
+        if values.size <= MAX_TAGS:
+            return [{"tag": "/".join([name, *map(str, at)]), "simple_value": x} for at, x in np.ndenumerate(values)]
+        finite = values[np.isfinite(values)]
+        return [{"tag": name, "histo": self._library.summary.make_histogram(finite, _BINS)}] if finite.size else []
+
     def add(self, row: dict[str, Any]) -> None:
         """Writes a row with its names as they are. The library's `add_scalar` would give `top 1` the tag `top_1`."""
-        scalars = [{"tag": name, "simple_value": value} for name, value in row.items() if name not in ("step", "time")]
-        self._writer.add_summary(self._library.proto.summary_pb2.Summary(value=scalars), row["step"], row["time"])
+        entries = [entry for name in row if name not in ("step", "time") for entry in self._entries(name, row[name])]
+        self._writer.add_summary(self._library.proto.summary_pb2.Summary(value=entries), row["step"], row["time"])
 
     def close(self) -> None:
         if self._writer:

@@ -107,7 +107,7 @@ class Recorder:
         platform = runtime.target_of(trainer.mesh).platform
         self._run.update_status(**where, step=step, capacity=jax.device_count(), platform=platform)
 
-    def metrics(self, step: int, values: dict[str, float], trainer: Trainer) -> None:
+    def metrics(self, step: int, values: dict[str, Any], trainer: Trainer) -> None:
         if not self._leader:
             return
         tokens = (self.row["tokens"] if self.row else 0) + trainer.program.batch_count

@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from workbench.errors import Diverged
+from workbench.runs.training.metrics import as_row
 from workbench.runs.training.program import Program
 from workbench.runs.watchdog.watchdog import Watchdog
 
@@ -63,7 +64,7 @@ class Done(NamedTuple):
     """A step that has ended, counted from 1."""
 
     number: int
-    metrics: dict[str, float]
+    metrics: dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +73,6 @@ class _Flight:
 
     number: int
     metrics: Any
-
-
-def as_floats(metrics: dict[str, Any]) -> dict[str, float]:
-    return {name: float(np.asarray(value)) for name, value in metrics.items()}
 
 
 class Stepper:
@@ -142,13 +139,13 @@ class Stepper:
 
     def _launch(self, number: int, batch: Any) -> dict[str, Any]:
         self.state, metrics = self._compiled()(self.state, batch, np.int32(number - 1), self._program.tunables)
-        for value in metrics.values():
+        for value in jax.tree.leaves(metrics):
             value.copy_to_host_async()  # now, or the copy would queue behind the next step
         return metrics
 
-    def _when_ended(self, metrics: dict[str, Any]) -> dict[str, float]:
+    def _when_ended(self, metrics: dict[str, Any]) -> dict[str, Any]:
         jax.block_until_ready(self.state)
-        return as_floats(metrics)
+        return as_row(metrics)
 
     def begin(self, number: int) -> Done | None:
         """Begins step `number`. Returns the step before it, if that was still in flight."""
@@ -163,7 +160,7 @@ class Stepper:
             return done
         last = self._flight
         is_last_running = last is not None and not last.metrics["loss"].is_ready()
-        launching = self._dispatcher.submit(lambda: (self._launch(number, batch), last and as_floats(last.metrics)))
+        launching = self._dispatcher.submit(lambda: (self._launch(number, batch), last and as_row(last.metrics)))
         metrics, last_metrics = self._wait(launching, number - is_last_running)
         self._flight = _Flight(number, metrics)
         return self._ended(last.number, last_metrics) if last else None
@@ -188,7 +185,7 @@ class Stepper:
         self._watchdog.check_callbacks(number)
         return result
 
-    def _ended(self, number: int, row: dict[str, float]) -> Done:
+    def _ended(self, number: int, row: dict[str, Any]) -> Done:
         watched = {label: row[name] for name, label in _MUST_BE_FINITE.items() if name in row}
         if not all(map(math.isfinite, watched.values())):
             values = ", ".join(f"{label} {value:.4g}" for label, value in watched.items())

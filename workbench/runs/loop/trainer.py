@@ -15,9 +15,10 @@ from workbench.errors import Diverged, WorkbenchError
 from workbench.runs import hooks
 from workbench.runs.commands import Command
 from workbench.runs.group import Group
-from workbench.runs.loop.stepper import Dispatcher, Stepper, as_floats
+from workbench.runs.loop.stepper import Dispatcher, Stepper
 from workbench.runs.training.checks import check_same_shapes
 from workbench.runs.training.compiling import check_fits, compile_once, compiled_bytes, has_callbacks
+from workbench.runs.training.metrics import as_row
 from workbench.runs.training.program import Program
 from workbench.runs.watchdog.watchdog import Watchdog
 from workbench.sharding.mesh_sizes import format_sizes
@@ -142,12 +143,12 @@ class Trainer:
                 "are intact. Fork from one of them, perhaps with a lower learning rate."
             )
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> dict[str, Any]:
         """Returns the held-out metrics, if the task has any."""
         if self._evaluation is None:
             return {}
         began = time.perf_counter()
-        row = as_floats(self.program.evaluate(self._evaluation.result(), self.state))
+        row = as_row(self.program.evaluate(self._evaluation.result(), self.state))
         return row | {"eval_seconds": round(time.perf_counter() - began, 6)}
 
 

@@ -15,15 +15,27 @@ from workbench.units import format_count, shorten
 
 MAX_LINES = 16
 MAX_TICKS = 9
+_FAR_WORSE = 4
 _MARKERS = "os^DvP<>"
 _COLORS = tuple(color for color in style.PALETTE if color != style.YELLOW)
 
 
-def _draw_line(axes: Any, places: np.ndarray, rows: Any, number: int, label: str) -> None:
+def _ceiling(spread: Any) -> float:
+    """Returns the loss above which a point would flatten all the others, and so is drawn as if it had diverged."""
+    losses = spread["most"][np.isfinite(spread["most"])]
+    if losses.empty:
+        return math.inf
+    usual = losses.quantile(0.5, interpolation="lower")
+    return usual + _FAR_WORSE * max(usual - losses.min(), abs(usual))
+
+
+def _draw_line(axes: Any, places: np.ndarray, rows: Any, number: int, label: str, ceiling: float) -> None:
     """The best point is ringed. A setting that diverged is a cross above the others, in a row for each line."""
     color = _COLORS[number % len(_COLORS)]
-    mean, least, most = (rows[name].replace(math.inf, math.nan).to_numpy(float) for name in ("mean", "least", "most"))
-    axes.plot(places, mean, color=color, marker=_MARKERS[number % len(_MARKERS)], ms=4, label=shorten(label, 70))
+    is_shown = np.isfinite(rows["most"]) & (rows["most"] <= ceiling)
+    mean, least, most = (rows[name].where(is_shown).to_numpy(float) for name in ("mean", "least", "most"))
+    label = style.legend_text(label, 70)
+    axes.plot(places, mean, color=color, marker=_MARKERS[number % len(_MARKERS)], ms=4, label=label)
     axes.fill_between(places, least, most, color=color, alpha=0.2, linewidth=0)
     axes.vlines(places, least, most, color=color, linewidth=1)
     diverged = np.isnan(mean)
@@ -58,7 +70,8 @@ def draw_sweep(sweep: Sweep) -> Figure:
     )
     values = list(dict.fromkeys(spread[along]))
     lines = [rows for _, rows in spread.sort_index().groupby(others or (lambda _: 0), dropna=False, sort=False)]
-    notes = ["A ring marks each line's best point, and a cross a setting that diverged.", *sweep.edge_warnings()[:4]]
+    notes = ["A ring marks each line's best point, and a cross a setting that diverged or is far off the scale."]
+    notes += sweep.edge_warnings()[:4]
     if waiting := (~sweep.table().state.isin(ENDED)).sum():
         notes.append(f"It leaves out {format_count(waiting, 'point')} that did not finish.")
     if len(lines) > MAX_LINES:
@@ -74,7 +87,7 @@ def draw_sweep(sweep: Sweep) -> Figure:
             lowest = rows["mean"].min()
             best = f"best {style.number(lowest, 4)}" if math.isfinite(lowest) else "always diverged"
             label = ": ".join(filter(None, [shorten(sweep.describe(rows.iloc[0], others), 50), best]))
-            _draw_line(axes, places[order], rows.iloc[order], number, label)
+            _draw_line(axes, places[order], rows.iloc[order], number, label, _ceiling(spread))
         _label_values(axes, values, is_numeric)
         axes.set(xlabel="learning rate" if along == RATE else along, ylabel=loss, ymargin=0.15)
         key.legend(*axes.get_legend_handles_labels(), loc="center left", borderaxespad=0, labelspacing=0.3)

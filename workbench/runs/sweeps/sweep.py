@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from workbench.arguments import check_flag, check_path
 from workbench.disk import write_atomically
-from workbench.errors import Diverged, WorkbenchError
+from workbench.errors import Diverged, Interrupted, WorkbenchError
 from workbench.runs import creation
 from workbench.runs.config import ConfigSource, load_config
 from workbench.runs.creation import create_or_adopt
@@ -192,6 +192,13 @@ def _train_all(folder: Path, points: Points, devices: Any, mesh: Any, progress: 
         raise WorkbenchError(" ".join([*refusals[:_NAMED_REFUSALS], count]))
 
 
+def _describe_saved(result: Sweep) -> str:
+    ended = sum(state_of(run) in ENDED for run in result.runs.values())
+    unfinished = [run for run in result.runs.values() if state_of(run) not in ENDED and run.checkpoints]
+    saved = "".join(f", and {run.directory.name} is saved at step {run.checkpoints[-1]}" for run in unfinished[:1])
+    return f"Interrupted. {ended} of {len(result.points)} points have ended{saved}. Run the sweep again to go on."
+
+
 def _warn_of_doubts(result: Sweep) -> None:
     if old := [name for name, run in result.runs.items() if _has_old_code(run)]:
         warnings.warn(
@@ -250,7 +257,10 @@ def sweep(
     _write_record(folder, assigned)
     if parts > 1 and progress:
         print(f"This is part {number} of {parts}, which takes {len(own)} of the {len(points)} points.")
-    _train_all(folder, own, devices, mesh, progress)
+    try:
+        _train_all(folder, own, devices, mesh, progress)
+    except KeyboardInterrupt:
+        raise Interrupted(_describe_saved(Sweep(folder))) from None
     result = Sweep(folder)
     _warn_of_doubts(result)
     return result

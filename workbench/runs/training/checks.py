@@ -1,18 +1,14 @@
 """Checks what a task's functions return while they are traced, and hides the leaves of its state that are no arrays."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from workbench.errors import WorkbenchError
 from workbench.sharding.rules import leaf_name
 from workbench.units import format_dtype
-
-RUN_COLUMNS = ("step", "devices", "tokens", "seconds", "eval_seconds", "time")  # the run fills these in itself
 
 
 @jax.tree_util.register_static
@@ -57,25 +53,3 @@ def check_same_shapes(expected: Any, found: Any, subject: str, reference: str, d
         raise WorkbenchError(
             f"The containers or plain values in {subject} differ from {reference}. What changes must be an array."
         )
-
-
-def check_metrics(metrics: Any, required: str | None = None, taken: Collection[str] = ()) -> dict[str, jax.Array]:
-    """Returns `metrics` as arrays, if they are real scalars by name. Whole numbers keep every digit."""
-    if not isinstance(metrics, Mapping) or required and required not in metrics:
-        found = f"the names {list(metrics)}" if isinstance(metrics, Mapping) else f"a {type(metrics).__name__}"
-        needed = f" with {required!r}" if required else ""
-        raise WorkbenchError(f"Metrics must be a dict of scalars{needed}, not {found}.")
-    for name, value in metrics.items():
-        if not isinstance(name, str) or name in (*RUN_COLUMNS, *taken):
-            raise WorkbenchError(f"A metric cannot be named {name!r}. Use text that is not yet a column of the run.")
-        is_number = isinstance(value, int | float) or hasattr(value, "dtype") and not jnp.iscomplexobj(value)
-        if not is_number or jnp.ndim(value):
-            found = f"of shape {jnp.shape(value)}" if is_number else f"a {type(value).__name__}"
-            raise WorkbenchError(f"The metric {name!r} must be a real scalar, but it is {found}. Reduce it first.")
-    return {name: _as_metric(value) for name, value in metrics.items()}
-
-
-def _as_metric(value: Any) -> jax.Array:
-    is_wide = isinstance(value, int | np.integer) and not -(2**31) <= value < 2**31  # a constant that int32 lacks
-    keeps_type = not is_wide and jnp.result_type(value).itemsize >= 4
-    return jnp.asarray(value) if keeps_type else jnp.asarray(float(value) if is_wide else value, jnp.float32)

@@ -22,13 +22,13 @@ from workbench.runs.hooks import load_hook
 from workbench.runs.record import Position
 from workbench.runs.schedule import peaking_at
 from workbench.runs.task import RunView, Task
-from workbench.runs.training.checks import check_metrics, check_same_shapes, hide_constants, show_constants
+from workbench.runs.training.checks import check_same_shapes, hide_constants, show_constants
 from workbench.runs.training.compiling import bytes_per_device, check_fits, compile_once, compiled_bytes, describe_keys
+from workbench.runs.training.metrics import Metrics, check_metrics, is_due
 from workbench.sharding.layout import ArrayLayout, TreeLayout, array_layout
 from workbench.sharding.mesh import with_auto_axes
 from workbench.sharding.rules import leaf_name, use_rules
 
-Metrics = dict[str, Any]
 Watch = Callable[[int], contextlib.AbstractContextManager[None]]  # limits the time that a step's batch takes
 
 
@@ -57,7 +57,7 @@ class Program:
         self.mesh = mesh = with_auto_axes(mesh)
         self._hook = None
         if reference := config.train.task:
-            self._hook = load_hook("train.task", reference, ("config", "mesh"), optional="run")
+            self._hook = load_hook("train.task", reference, ("config", "mesh"), optional=["run"])
         self.config = config = config.for_task(self._hook.function if self._hook else None)
         config.check_axes(dict(mesh.shape))
         self.task = (self._hook or import_task(None))(config, mesh, run=run)
@@ -154,15 +154,17 @@ class Program:
         from workbench.programs.planning.search import autoshard
 
         key = jax.eval_shape(seeded_key, 0, 1)
-        plan = autoshard(self._step_of_arrays, shapes, self.batch, key, mesh=self.mesh)
+        done = jax.ShapeDtypeStruct((), np.int32)
+        plan = autoshard(self._step_of_arrays, shapes, self.batch, key, done, mesh=self.mesh)
         self._step_of_arrays = plan.constrained  # type: ignore[method-assign, assignment]
         return plan.in_shardings[0]
 
-    def _step_of_arrays(self, state: Any, batch: Any, key: jax.Array) -> tuple[Any, Metrics]:
+    def _step_of_arrays(self, state: Any, batch: Any, key: jax.Array, done: Any) -> tuple[Any, Metrics]:
         new_state, metrics = self._user_step(show_constants(state), batch, key)
         new_state = hide_constants(new_state)
         check_same_shapes(state, new_state, "the state after a step", "before")
-        return new_state, check_metrics(metrics, "loss", taken=("val_loss",))
+        due = is_due(done, self.config.train.metrics_every)
+        return new_state, check_metrics(metrics, "loss", taken=("val_loss",), is_due=due)
 
     def _lay_out_state(self, shapes: Any) -> list[ArrayLayout]:
         if isinstance(self.task.shardings, str):
@@ -209,7 +211,7 @@ class Program:
         seed, rate = tunables or (self.config.seed, self.config.optimizer.learning_rate)
         key = jax.random.fold_in(seeded_key(seed, 1), done)
         with self._tracing(), peaking_at(rate):
-            return self._step_of_arrays(state, batch, key)
+            return self._step_of_arrays(state, batch, key, done)
 
     def init(self) -> Any:
         """Returns the state before the first step."""

@@ -70,7 +70,7 @@ def load_workload(workload: str | os.PathLike[str], overrides: Mapping[str, Any]
       >>> wb.setup(devices=wb.load_workload("llama-70b").devices)
     """
     check_path("workload", workload)
-    path = sections.locate(workload, sections.bundled("configs") / "workloads")
+    path = sections.locate(workload, "workloads")
     return sections.validate(Workload, yaml_text.read_yaml(path), overrides, workload)
 
 

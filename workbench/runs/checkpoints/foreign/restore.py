@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import difflib
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -321,8 +322,20 @@ def restore_checkpoint(
     runtime.check_runnable(present)
     rules = read_rules(() if rules is None else rules)
     check_names(rules, present.shape)
+    _check_spelling(rules, list(map(str, present.shape)))
     with contextlib.ExitStack() as links:
         return _restore(_open(path, links), present, target, logical, rules)
+
+
+def _check_spelling(rules: Any, axes: list[str]) -> None:
+    """Refuses a rule's axis that is nearly one of the mesh's. Rules may well name others, which the mesh lacks."""
+    for name, targets in rules:
+        for target in map(str, targets):
+            unlike = [axis for axis in axes if axis not in target and target not in axis]  # unlike fsdp_transpose
+            if target not in axes and (near := difflib.get_close_matches(target, unlike, n=1, cutoff=0.75)):
+                raise WorkbenchError(
+                    f"The rule for {name!r} names the axis {target!r}, which the mesh lacks. Did you mean {near[0]!r}?"
+                )
 
 
 def _restore(checkpoint: _Checkpoint, mesh: Mesh, target: Any, logical: Any, rules: Rules) -> Any:
