@@ -6,7 +6,7 @@ from pathlib import Path
 
 import workbench as wb
 
-ROUNDS = 15
+ROUNDS = 25
 STEPS = 60
 SETTINGS = {
     "none": {},

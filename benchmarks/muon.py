@@ -5,6 +5,7 @@ python benchmarks/muon.py [WORKLOAD ...]
 """
 
 import argparse
+import contextlib
 import json
 import statistics
 from pathlib import Path
@@ -62,6 +63,20 @@ def compare(name: str, workload: dict[str, Any], rounds: int) -> list[dict[str, 
     return rows
 
 
+def compare_bfloat16(workload: dict[str, Any], rounds: int) -> dict[str, float]:
+    """Returns the time of the fastest peer in bfloat16, over ours by default and ours in bfloat16."""
+    ours = {
+        "ours by default": Contender(workload, *SETTINGS[0]),
+        "ours in bfloat16": Contender(workload, *SETTINGS[0], dtype="bfloat16", ns_dtype="bfloat16"),
+    }
+    peers = {}
+    for setting in SETTINGS[1:]:
+        with contextlib.suppress(Exception):  # optax refuses some trees under Explicit axes
+            peers[str(setting)] = Contender(workload, *setting, dtype="bfloat16")
+    seconds = race({label: contender.run for label, contender in (ours | peers).items()}, rounds)
+    return {label: min(seconds[peer] for peer in peers) / seconds[label] for label in ours}
+
+
 def scaling() -> None:
     """Temporary memory at ten times the layers, and compile time for many separate leaves."""
     base = WORKLOADS["fsdp"]
@@ -93,9 +108,15 @@ def main() -> None:
         "workloads", nargs="*", help=f"by default the first eight of: {', '.join(WORKLOADS | OTHER_TREES)}"
     )
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--bfloat16", action="store_true", help="give the peers bfloat16 gradients and products")
     options = parser.parse_args()
     wb.setup(devices=8)
     known, rows, peak = WORKLOADS | OTHER_TREES, [], 0.0
+    if options.bfloat16:
+        table = pd.DataFrame({n: compare_bfloat16(known[n], options.rounds) for n in options.workloads or WORKLOADS}).T
+        table.loc["geometric mean"] = table.apply(statistics.geometric_mean)
+        print(f"{machine()}\nThe fastest peer's time in bfloat16, divided by:\n{table.round(2).to_string()}")
+        return
     for name in options.workloads or WORKLOADS:
         rows += compare(name, known[name], options.rounds)
         peak = max(peak, matmul_peak())  # the best of many tries, since a busy moment would flatter everyone

@@ -22,7 +22,7 @@ def for_each_matrix(measure, tree, matrix_axes):
 
 
 def root_mean_square(matrices):
-    return jnp.sqrt(jnp.square(matrices).mean((1, 2)))
+    return jnp.sqrt(jnp.einsum("lij,lij->l", matrices, matrices) / matrices[0].size)
 
 
 def relative_singular_values(matrices):

@@ -18,7 +18,8 @@ CELLS = [
     "import jax, workbench as wb\nwb.setup(4, virtual=True)\nmesh = wb.make_mesh('x=4', explicit=False)",
     "def total(x):\n    return x.sum(0)  # in the second cell",
     "def step(x):\n    return total(x) + x.max(0)  # in the third cell",
-    "report = wb.audit(step, jax.ShapeDtypeStruct((8, 4096), 'float32', sharding=jax.NamedSharding(mesh, jax.P('x'))))\n"
+    "x = jax.ShapeDtypeStruct((8, 4096), 'float32', sharding=jax.NamedSharding(mesh, jax.P('x')))\n"
+    "report = wb.audit(step, x)\n"
     "report.save('big.html')\nprint(sorted(report.table().source))",
 ]
 

@@ -18,12 +18,12 @@ def test_the_parts_of_memory_add_up_and_the_rest_is_explained(length, overlaps):
     config = wb.load_config("llama-8b", {"model.context": length, "train.batch_size": 8})
     predicted = wb.estimate(config, "fsdp=8")
     peak, capacity, *parts = gib(repr(predicted).splitlines()[1])
-    assert len(parts) == 4 and sum(parts) == pytest.approx(peak, abs=0.25) and capacity == 74.5
+    assert len(parts) == 4 and sum(parts) == pytest.approx(peak, abs=0.25) and capacity == 75.6
     figure = wb.show(predicted)
     *parts, peak, _ = (bar.get_width() for bar in figure.axes[0].patches)
     assert sum(parts) == pytest.approx(peak)
     shown = " ".join(assert_legible(figure))
-    assert "fits in 74.5 GiB" in shown
+    assert "fits in 75.6 GiB" in shown
     assert all(re.search(rf"The {overlaps} \(.*\) add nothing to the peak", text) for text in (shown, repr(predicted)))
 
 

@@ -119,15 +119,15 @@ OWN_CODE = {  # what replaces a line, in a notebook that invites the reader's ow
 @pytest.mark.parametrize(
     "number, parameters, said",
     [
-        pytest.param(*case, marks=mark, id=f"{case[0]:02}-{'-'.join(case[1]) or 'step'}")
+        pytest.param(*case, marks=getattr(pytest.mark, mark), id=f"{case[0]:02}-{'-'.join(case[1]) or 'step'}")
         for mark, cases in {
-            pytest.mark.thorough: [
+            "thorough": [
                 (7, {"own_mesh": "tensor=2,fsdp=-1", "ask_compiler": False}, "tensor=2,fsdp=4: It"),
                 (13, {"lengths": [50_001]}, "The axis cannot be used"),
                 (15, {"layers": 6, "config_name": "llama-405b", "devices": 8}, "40% idle.*no mesh with a pipeline"),
                 (16, {}, ""),
             ],
-            pytest.mark.soak: [
+            "soak": [
                 (0, {"mesh_sizes": "data=-1", "device_counts": "2,3"}, "differ by at most"),
                 (8, {"factory": "mixture_of_experts.py:build", "first_mesh": "data=2"}, "The loss fell"),
                 (9, {"text_path": "long.jsonl", "row_length": 512, "chat": True}, "The loss went"),

@@ -130,10 +130,12 @@ def test_the_command_fails_for_a_model_that_mixes_the_rows_of_a_batch(tmp_path):
     assert done.exit_code == 1 and "mixing.py:10" in done.output and "pads the batch" in " ".join(done.output.split())
 
 
+OPTIMIZERS = ("soap", "shampoo", "normuon", "cautious_decay", "muon_h")
 EXAMPLES = [
-    *(("tiny", {"optimizer.factory": name}) for name in ("soap", "shampoo", "normuon", "cautious_decay", "muon_h")),
-    *(("tiny", {"model.factory": name}) for name in ("small_gpt", "mixture_of_experts")),
-    ("tiny", {"train.task": "spirals"}),
+    *(("tiny", {"optimizer.factory": f"{name}.py:build"}) for name in OPTIMIZERS),
+    *(("tiny", {"model.factory": name}) for name in ("small_gpt.py:GPT", "mixture_of_experts.py:build")),
+    ("tiny", {"train.task": "spirals.py:build"}),
+    ("tiny", {"train.metrics": "layer_metrics.py:spectra", "train.metrics_every": 3}),
 ]
 
 
@@ -149,5 +151,5 @@ EXAMPLES = [
     ids=str,
 )
 def test_the_bundled_configs_and_the_examples_are_sound(name, files):
-    found = wb.verify(wb.load_config(name, {key: f"{ROOT}/notebooks/{file}.py:build" for key, file in files.items()}))
+    found = wb.verify(wb.load_config(name, {key: f"{ROOT}/notebooks/{file}" for key, file in files.items()}))
     assert found == [] and "metrics/loss" not in repr(found), found

@@ -332,7 +332,9 @@ def _check_spelling(rules: Any, axes: list[str]) -> None:
     for name, targets in rules:
         for target in map(str, targets):
             unlike = [axis for axis in axes if axis not in target and target not in axis]  # unlike fsdp_transpose
-            if target not in axes and (near := difflib.get_close_matches(target, unlike, n=1, cutoff=0.75)):
+            near = [axis for axis in unlike if sorted(axis) == sorted(target)]
+            near += difflib.get_close_matches(target, unlike, cutoff=0.8)
+            if near and target not in axes:
                 raise WorkbenchError(
                     f"The rule for {name!r} names the axis {target!r}, which the mesh lacks. Did you mean {near[0]!r}?"
                 )
