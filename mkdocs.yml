@@ -23,23 +23,23 @@ nav:
   - Home: README.md
   - Tutorials:
       - docs/notebooks.md
-      - 00 Quickstart: notebooks/00_quickstart.md
+      - 16 How should I shard it?: notebooks/16_how_should_i_shard.md
+      - 14 Why is it slow?: notebooks/14_why_is_it_slow.md
       - 01 Meshes and specs: notebooks/01_meshes_and_specs.md
       - 02 Reshards: notebooks/02_reshards.md
-      - 03 Sharded Muon: notebooks/03_sharded_muon.md
-      - 04 Pause and resume: notebooks/04_pause_and_resume.md
-      - 05 Surviving failures: notebooks/05_surviving_failures.md
       - 06 All-reduce: notebooks/06_all_reduce.md
-      - 07 Sizing a run: notebooks/07_sizing_a_run.md
-      - 08 Your own model: notebooks/08_your_own_model.md
-      - 09 Fine-tuning: notebooks/09_fine_tune.md
+      - 03 Sharded Muon: notebooks/03_sharded_muon.md
       - 10 Sweeps: notebooks/10_sweep_point.md
       - 11 Your own optimizer: notebooks/11_try_your_own_optimizer.md
+      - 00 Quickstart: notebooks/00_quickstart.md
+      - 04 Pause and resume: notebooks/04_pause_and_resume.md
+      - 05 Surviving failures: notebooks/05_surviving_failures.md
+      - 08 Your own model: notebooks/08_your_own_model.md
+      - 09 Fine-tuning: notebooks/09_fine_tune.md
       - 12 Your own task: notebooks/12_your_own_task.md
+      - 07 Sizing a run: notebooks/07_sizing_a_run.md
       - 13 Long rows and experts: notebooks/13_long_rows_and_experts.md
-      - 14 Why is it slow?: notebooks/14_why_is_it_slow.md
       - 15 Pipelines: notebooks/15_pipelines.md
-      - 16 How should I shard it?: notebooks/16_how_should_i_shard.md
   - How-to guides:
       - docs/how-to/shard-a-step.md
       - docs/how-to/find-a-mistake.md

@@ -135,7 +135,7 @@ OWN_CODE = {  # what replaces a line, in a notebook that invites the reader's ow
                 (11, {"more_optimizers": {"_mine": {"name": "adamw"}}, "weight": "other"}, "median singular value"),
                 (12, {"batch_size": 50, "last_devices": 4}, "differ by at most"),
                 (14, {}, ""),
-                (15, {"config_name": "small", "stages": 2}, "7 ticks"),
+                (15, {"config_name": "llama-70b", "devices": 64}, "with 80 layers"),
             ],
         }.items()
         for case in cases

@@ -30,7 +30,7 @@ def _draw_memory(axes: Any, estimate: Estimate) -> None:
     axes.set_title(f"Memory: {'fits' if estimate.fits else 'does not fit'} in {format_bytes(capacity)}")
     if capacity < 20 * estimate.peak_bytes:  # a line further out would leave no room for the bars
         axes.axvline(capacity / scale, color="black", linestyle="--", linewidth=1, zorder=0)
-        axes.set_xlabel(f"{unit}; the dashed line is the chip's memory")
+        axes.set_xlabel(f"{unit}; the dashed line is what a run can use")
         for label in axes.texts:  # the line passes behind a number
             label.set_bbox({"facecolor": "white", "edgecolor": "none", "pad": 0.5})
 

@@ -70,7 +70,7 @@ def draw_sweep(sweep: Sweep) -> Figure:
     )
     values = list(dict.fromkeys(spread[along]))
     lines = [rows for _, rows in spread.sort_index().groupby(others or (lambda _: 0), dropna=False, sort=False)]
-    notes = ["A ring marks each line's best point, and a cross a setting that diverged or is far off the scale."]
+    notes = ["A ring marks each line's best point, and a cross one that diverged or is off the scale."]
     notes += sweep.edge_warnings()[:4]
     if waiting := (~sweep.table().state.isin(ENDED)).sum():
         notes.append(f"It leaves out {format_count(waiting, 'point')} that did not finish.")
