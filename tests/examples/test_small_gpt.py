@@ -12,6 +12,7 @@ GPT = {"model.factory": f"{ROOT}/notebooks/small_gpt.py:GPT"}
 LONG_ROW = GPT | {"model.context": 16_384, "model.vocab_size": 32_768, "train.batch_size": 1}
 
 
+@pytest.mark.thorough
 def test_a_long_row_needs_little_memory_and_is_estimated():
     config = wb.load_config("tiny", LONG_ROW)
     report = wb.audit(*wb.train_step(config, "context=2"))
@@ -61,6 +62,7 @@ def test_a_packed_row_has_the_loss_of_its_documents_apart(factory):
     assert total == pytest.approx(losses[scored].sum(), abs=1e-3)
 
 
+@pytest.mark.thorough
 def test_activations_are_estimated_along_the_tensor_axis():
     sizes = {"width": 128, "heads": 4, "mlp_width": 512, "context": 512, "dtype": "bfloat16", "remat": True}
     config = wb.load_config("tiny", GPT | {"model": sizes, "optimizer.name": "adamw"})

@@ -193,7 +193,7 @@ def test_float32_products_are_one_bfloat16_pass_on_a_tpu_and_tf32_on_a_gpu(hardw
 
 @pytest.mark.parametrize("chips", [2, 4, 8])
 def test_an_mi300x_has_one_link_to_each_peer(chips):
-    without_latency = dataclasses.replace(CHIPS["mi300x"], latency=0, link_efficiency=1)
+    without_latency = dataclasses.replace(CHIPS["mi300x"].at_peak(), latency=0)
     predicted = wb.estimate(wb.load_config("llama-8b", {"optimizer.name": "adamw"}), {"fsdp": chips}, without_latency)
     rate = predicted.traffic["fsdp"] / predicted.seconds["weight traffic"]
     assert rate == pytest.approx((chips - 1) * 6.4e10)

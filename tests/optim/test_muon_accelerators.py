@@ -132,6 +132,7 @@ def test_small_matrices_are_one_batch_and_are_not_split():
 
 
 @needs_gpu_compiler
+@pytest.mark.thorough
 def test_empty_slots_cost_nothing_and_collectives_overlap_with_the_iteration():
     plan, report = compiled_for_h100s([(12, 2048, 7168), (8, 2048, 2048)], 8)
     assert plan.flops.max() < 1.05 * plan.flops.mean() and not all(bucket.even for bucket in plan.buckets)

@@ -104,6 +104,7 @@ def test_every_kind_of_leaf_gets_the_updates_of_a_loop():
 
 
 @pytest.mark.filterwarnings("ignore:dimension")
+@pytest.mark.thorough
 def test_the_state_moves_between_meshes_by_name():
     leaves = {name: LEAVES[name] for name in ("experts", "fused")}
     check_against_a_loop(leaves, "x=2,y=2", "x=3", "x=1")

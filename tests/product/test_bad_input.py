@@ -79,6 +79,15 @@ SLIPS = {
         (lambda v: wb.autoshard(jnp.sum, X, devices=8, hardware=v), NO_CHIP[1:], "hardware|figures"),
         (lambda v: wb.autoshard(jnp.sum, X, devices=v, hardware="h100"), NO_COUNT, "devices"),
     ],
+    "verify": [
+        (wb.verify, [None, 8, X], "config|function"),
+        (lambda v: wb.verify(lambda mesh: (jnp.sum, X), v), [8, ["x"], ["x=0"], [None]], "mesh"),
+    ],
+    "profile": [
+        (wb.profile, [None, "step", X], "a function"),
+        (lambda v: wb.profile(jnp.sum, v), [jax.ShapeDtypeStruct((8,), "float32")], "needs arrays"),
+    ],
+    "load_profile": [(wb.load_profile, NO_FOLDER, "path|trace|no file")],
     "load_audit": [
         (wb.load_audit, NO_FOLDER, "path|no file|neither"),
         (lambda v: wb.load_audit(".", hardware=v), [8, "h10"], "hardware"),

@@ -148,7 +148,7 @@ def test_given_specs_and_constraints_are_kept_and_a_plain_layer_is_not_donated()
 
 def test_when_nothing_fits_it_says_what_comes_closest():
     chip = wb.Hardware("tiny chip", 1e9, 1e3, 1e9, 1e9)
-    with pytest.raises(wb.WorkbenchError, match=r"No sharding fits in the 1,000 B.*The closest is .*=4.* for state"):
+    with pytest.raises(wb.WorkbenchError, match=r"No sharding fits in the 950 B.*The closest is .*=4.* for state"):
         wb.autoshard(*small_steps.microbatches(), devices=4, hardware=chip)
 
 

@@ -64,6 +64,7 @@ def test_a_shard_map_beside_the_mistake_hides_nothing_and_is_said_to_be_unchecke
     assert [each.fix for each in found] == ["Use P('fsdp', None) here."] and "shard_map" in found.unchecked[0]
 
 
+@pytest.mark.thorough
 def test_a_step_with_no_constraints_gets_one_finding_whose_specs_can_be_written():
     mesh = h100s("fsdp=32")
 

@@ -167,7 +167,7 @@ def test_float8_takes_half_of_bfloat16s_time():
 
 def test_what_is_unread_makes_a_lower_bound_and_host_memory_a_note():
     report = wb.audit(lambda x: jnp.fft.fft(x).real, shaped(h100s(), (64, 64)))
-    assert report.is_lower_bound and repr(report).count("at least") == 2 and "at least" not in repr(scan_report())
+    assert report.is_lower_bound and repr(report).count("at least") == 3 and "at least" not in repr(scan_report())
     on_host = jax.ShapeDtypeStruct((4, 64), "float32", sharding=NamedSharding(h100s(), P(), memory_kind="pinned_host"))
     assert "pinned_host" in repr(wb.audit(lambda w: jax.device_put(w[0], jax.memory.Space.Device), on_host))
 

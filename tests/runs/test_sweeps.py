@@ -45,6 +45,7 @@ def test_null_is_a_label_and_a_bad_point_is_named(tmp_path):
         sweep(tmp_path, {"seed": [0, -1]})
 
 
+@pytest.mark.thorough
 def test_each_contender_is_compared_at_its_own_best_rate(tmp_path):
     """Each step multiplies x by 1 − rate × curvature."""
     shapes = {"Flat": {"options": {"curvature": 1}}, "Steep $x$": {"options": {"curvature": 4}}}

@@ -98,7 +98,7 @@ class OldRun(RunDirectory):
             without_state(settings), None, file if "config" in old else self.path / "config.yaml", config_class(None)
         )
         if missing := [name for name, _ in config if settings.get(name) is None]:
-            raise WorkbenchError(f"The config in {self.path} has been cut short: it lacks {', '.join(missing)}.")
+            raise WorkbenchError(f"{self.path / 'config.yaml'} has been cut short: it lacks {', '.join(missing)}.")
         then = changed_defaults(_origin(old), config.optimizer.ns_dtype)
         stored = config.experiment()
         then = {key: value for key, value in then.items() if not config.is_given(key) or stored[key] == value}

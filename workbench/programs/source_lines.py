@@ -28,7 +28,7 @@ class Frame:
     @property
     def file_name(self) -> str:
         """The file's name or, for a cell that this kernel has run, its prompt, such as `In[3]`."""
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        shell = sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
         if cell := shell and shell.compile.format_code_name(self.file):
             return cell[1]
         path = Path(self.file)

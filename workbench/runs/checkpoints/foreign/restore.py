@@ -330,7 +330,7 @@ def restore_checkpoint(
 def _check_spelling(rules: Any, axes: list[str]) -> None:
     """Refuses a rule's axis that is nearly one of the mesh's. Rules may well name others, which the mesh lacks."""
     for name, targets in rules:
-        for target in map(str, targets):
+        for target in map(str, axes_of(targets)):
             unlike = [axis for axis in axes if axis not in target and target not in axis]  # unlike fsdp_transpose
             near = [axis for axis in unlike if sorted(axis) == sorted(target)]
             near += difflib.get_close_matches(target, unlike, cutoff=0.8)
