@@ -1,4 +1,4 @@
-"""Sets `wb.autoshard` beside the plans that an expert would write. All are compiled for H100s, and never run.
+"""Sets `wb.autoshard` beside conventional plans. All are compiled for H100s, and never run.
 
 python benchmarks/autoshard.py [CASE ...]
 """
@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import workbench as wb
 
 TENSOR_DIMENSIONS = {"q": 2, "k": 2, "v": 2, "o": 1, "up": 2, "down": 1, "head": 1, "table": 0}
-CASES = {  # each program, with the expert's mesh
+CASES = {  # each program, with its reference plan's mesh
     "decoder": (steps.decoder, "fsdp=32"),
     "diffusion": (steps.diffusion, "fsdp=32"),
     "long rows": (functools.partial(steps.decoder, rows=4, length=8192), "fsdp=4,tensor=8"),
@@ -63,7 +63,7 @@ def compare(name):
     ours = plan.report
     print(
         f"{name}: {plan.strategy} takes {ours.expected_seconds:.3f} s in {ours.peak_bytes / 2**30:.1f} GiB, which is "
-        f"{ours.expected_seconds / theirs.expected_seconds:.2f} times the expert's {sizes} "
+        f"{ours.expected_seconds / theirs.expected_seconds:.2f} times the reference's {sizes} "
         f"({theirs.peak_bytes / 2**30:.1f} GiB). Planning took {time.perf_counter() - began:.0f} s.",
         flush=True,
     )

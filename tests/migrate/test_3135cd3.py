@@ -50,6 +50,7 @@ def test_a_run_opens_whole(project, name):
     run = wb.Run.open(f"runs/{name}")
     step = 4 if name in RUNS else 6
     assert (run.status.state, run.checkpoints[-1], len(run.metrics())) == ("paused", step, step)
+    assert run.config.optimizer.ns_dtype == "float32", "on a GPU too, it keeps the arithmetic that it had"
     assert run.layout().leaves and run.goodput().training > 0
     assert run.parent is None if name in RUNS else run.parent["step"] == 4
 
@@ -58,6 +59,7 @@ def test_a_run_opens_whole(project, name):
 @pytest.mark.parametrize("name", ["chats", "mixture", "per_matrix", "experts", "imports"])
 def test_the_call_that_made_a_run_continues_it(project, name):
     run, expected = at_its_new_place(name), FOLLOWED["runs"][name]
+    assert run.config.optimizer.ns_dtype == "float32"
     assert_goes_on_as_released(run, expected)
     if name == "chats":
         assert run.sample("the ", tokens=12, temperature=0, step=4) == expected["text"]
