@@ -98,7 +98,8 @@ def test_a_run_that_is_renamed_or_deleted_does_not_read_as_running(run, tmp_path
         with pytest.raises(wb.RunFailed, match="moved or deleted"):
             method()
     eventually(lambda: not processes_of(run))
-    assert moved.status.state == "failed" and not run.directory.exists()
+    eventually(lambda: moved.status.state == "failed", seconds=10)  # an exiting process loses its name before its lock
+    assert not run.directory.exists()
     shutil.rmtree(moved.directory)
     assert moved.status.state != "running"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from workbench.devices import gpus, runtime
+from workbench.devices import gpus
 from workbench.devices.gpus import Gpu
 from workbench.errors import WorkbenchError
 from workbench.runs.placement import Placement
@@ -101,6 +101,8 @@ def _is_idle(gpu: Gpu) -> bool:
 
 def choose_preallocation(own: Sequence[Gpu]) -> None:
     """Lets this worker take its memory up front if its GPUs are idle, and as needed if not. A user's choice stands."""
+    from workbench.devices import runtime  # which loads JAX, as those who only start a run should not
+
     runtime.choose_gpu_memory(preallocate=all(map(_is_idle, own)))
 
 
