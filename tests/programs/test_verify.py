@@ -33,6 +33,21 @@ def marked(program):
     return lines(program, program.__name__) or lines(wrong_steps.loss_of, "either gradient")
 
 
+@pytest.mark.parametrize("mesh", ["x=4", "x=6"])
+def test_a_chance_multiple_among_round_numbers_does_not_hide_the_cause(mesh):
+    """On x=4 the smallest of the devices' means is a fifth of the true mean."""
+
+    def mean_of_means(losses, mask):
+        return lax.pmean((losses * mask).sum() / mask.sum(), "x")
+
+    def build(mesh):
+        losses = jnp.arange(48.0)
+        return jax.shard_map(mean_of_means, in_specs=P("x"), out_specs=P()), losses, losses % 8 <= losses // 8
+
+    (finding,) = wb.verify(build, [mesh])
+    assert "uneven" in finding.message, finding
+
+
 def test_a_small_error_in_float32_is_found_and_the_same_in_bfloat16_is_rounding():
     def build(dtype):
         def scaled(w, x):

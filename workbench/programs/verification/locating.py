@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import jax
@@ -87,13 +88,25 @@ def _wholes(parts: np.ndarray, count: int, shape: tuple[int, ...]) -> Iterator[t
         yield from ((whole, name) for whole, _ in _wholes(combine(slices, axis=0), last, shape))
 
 
+def _factor(value: np.ndarray, expected: np.ndarray, allowed: float) -> Fraction:
+    """Returns n or 1/n if a value is that many times the expected one, for a whole number n, and otherwise 1."""
+    ratio = size_of(value) / (size_of(expected) or 1)
+    if not ratio > 1e-6:
+        return Fraction(1)
+    factor = Fraction(round(ratio)) if ratio > 1 else Fraction(1, round(1 / ratio))
+    is_exact = distance(expected, np.asarray(value, np.float64) / float(factor)) <= allowed
+    return factor if is_exact else Fraction(1)
+
+
+def _in_words(factor: Fraction) -> str:
+    if factor == 1:
+        return ""
+    return f"{factor} times too large" if factor > 1 else f"{1 / factor} times too small"
+
+
 def multiple_of(value: np.ndarray, expected: np.ndarray, allowed: float) -> str:
     """Returns words such as "4 times too large", if a value is a whole multiple or a whole fraction of the expected."""
-    ratio = size_of(value) / (size_of(expected) or 1)
-    factor = round(ratio) if ratio > 1 else 1 / round(1 / ratio) if ratio > 1e-6 else 1
-    if factor == 1 or distance(expected, np.asarray(value, np.float64) / factor) > allowed:
-        return ""
-    return f"{factor} times too large" if factor > 1 else f"{round(1 / factor)} times too small"
+    return _in_words(_factor(value, expected, allowed))
 
 
 def _relate(parts: np.ndarray, count: int, expected: np.ndarray, allowed: float) -> tuple[str, str]:
@@ -102,12 +115,16 @@ def _relate(parts: np.ndarray, count: int, expected: np.ndarray, allowed: float)
         return "unknown", ""
     if matching := [name for whole, name in wholes if distance(expected, whole) <= allowed]:
         return ("sound", "") if "" in matching else ("partial", matching[0])
-    multiple = next(filter(None, (multiple_of(whole, expected, allowed) for whole, _ in wholes)), "")
+    # With round inputs, some combination of the parts is often a multiple by chance. Only the plainest ones count.
+    plain = [whole for whole, name in wholes if not name] or [whole for whole, name in wholes if name == "sum"]
+    factors = (_factor(whole, expected, allowed) for whole in plain)
+    factor = next((each for each in factors if each != 1), Fraction(1))
+    is_by_devices = factor != 1 and math.prod(parts.shape[:count]) % max(factor, 1 / factor) == 0
     is_copied = (parts == parts[(0,) * count]).all()
     is_a_shard = parts.shape[count:] != expected.shape
-    if multiple and count and (is_a_shard or not is_copied):  # as the gradients of a device's own mean loss are
+    if is_by_devices and (is_a_shard or not is_copied):  # as the gradients of a device's own mean loss are
         return "sound" if is_a_shard else "partial", "sum"
-    return "wrong", "equal on all devices" if count and is_copied and is_a_shard else multiple
+    return "wrong", "equal on all devices" if count and is_copied and is_a_shard else _in_words(factor)
 
 
 @dataclasses.dataclass
