@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -18,6 +19,7 @@ def pytest_configure():
     import workbench as wb
 
     wb.setup(devices=8)
+    gc.set_threshold(100_000)  # tracing makes so many objects that collecting them would take a twelfth of the time
     signal.signal(signal.SIGINT, signal.default_int_handler)  # so that children of a background job take Ctrl-C
 
 

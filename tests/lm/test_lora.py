@@ -67,6 +67,7 @@ def test_it_resizes_with_the_same_losses(base, tuned, tmp_path):
     assert_same_losses(run, tuned)
 
 
+@pytest.mark.thorough
 def test_base_weights_that_have_changed_or_gone_are_named(base, tmp_path):
     copy = shutil.copytree(base, tmp_path / "base")
     run = create_lora(tmp_path, copy)

@@ -106,6 +106,7 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     assert dead_links(page for suffix in ("md", "ipynb") for page in (tmp_path / "mine").rglob(f"*.{suffix}")) == []
 
 
+@pytest.mark.thorough
 def test_source_lines_where_packages_lie_inside_the_standard_library(tmp_path):
     """That is where conda and pyenv install a wheel, and JAX takes all that is there for Python's own code."""
     site = tmp_path / "site-packages"

@@ -21,6 +21,7 @@ def test_a_host_that_never_arrives(live):
     assert run.status.state == "failed"
 
 
+@pytest.mark.thorough
 def test_a_host_with_other_settings(live):
     run = live()
     workers = [

@@ -74,6 +74,7 @@ def test_of_hosts_that_come_at_once_only_one_gets_a_lock(tmp_path, monkeypatch):
     assert len(os.listdir(tmp_path / "holders")) == 1
 
 
+@pytest.mark.thorough
 def test_a_holder_whose_clock_is_far_behind_is_known_by_its_heartbeat(tmp_path, on):
     code = f"""
 import os, pathlib, time

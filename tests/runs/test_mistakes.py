@@ -68,6 +68,7 @@ def test_a_config_that_was_cut_or_edited_is_refused_and_can_be_written_anew(paus
     assert wb.Run.create(paused.directory, "tiny").files.reload_config() == uninterrupted().config
 
 
+@pytest.mark.thorough
 def test_no_cut_of_a_config_changes_the_experiment_or_what_is_kept(tmp_path, format_1):
     kept = {"checkpoint.keep": 50, "checkpoint.keep_every": 100}
     for run in (wb.Run.create(tmp_path / "new", wb.load_config("tiny", kept)), format_1):

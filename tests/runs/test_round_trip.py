@@ -75,6 +75,7 @@ def given_in(source, options, task):
 
 
 @pytest.mark.parametrize("source", ["Python", "YAML", "the command line"])
+@pytest.mark.thorough
 def test_random_options_reach_the_task_after_a_resume_a_fork_and_a_fetch(tmp_path, source):
     rng = random.Random(source)
     options = {f"option {number}": random_value(rng, source == "Python") for number in range(150)}

@@ -43,6 +43,7 @@ def test_a_file_imports_its_neighbour_and_an_edit_after_the_end_is_pointed_out(t
         wb.Run.create(tmp_path / "run", config).train(devices=1)
 
 
+@pytest.mark.thorough
 def test_a_fork_may_change_what_does_not_shape_the_state(tmp_path):
     parent = wb.Run.create(tmp_path / "run", wb.load_config("tiny", QUICK))
     parent.train(until=1, devices=1)

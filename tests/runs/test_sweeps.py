@@ -78,6 +78,7 @@ def test_each_contender_is_compared_at_its_own_best_rate(tmp_path):
     ],
     ids=["a task", "Muon", "a factory that jits its schedule"],
 )
+@pytest.mark.thorough
 def test_seeds_and_rates_compile_once_and_are_ordinary_runs(tmp_path, settings):
     config = wb.load_config("tiny", settings | {"train.steps": 3})
     wb.sweep(tmp_path, config, {RATE: [0.01], "seed": [0]}, devices=1, progress=False)

@@ -197,6 +197,7 @@ def test_it_is_resized_profiled_paused_and_shared_among_processes(create, tmp_pa
         run.profile()
 
 
+@pytest.mark.thorough
 def test_metrics_keep_their_names_and_a_long_row_is_found(create):
     run = create("run", "many_metrics", steps=3, tensorboard=True)
     run.train(devices=1, progress=False)

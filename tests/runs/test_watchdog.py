@@ -70,6 +70,7 @@ cli.main()
     assert run.goodput().steps_redone == 1, "step 6; step 7 was in flight, and had no row yet"
 
 
+@pytest.mark.thorough
 def test_compiling_evaluating_and_saving_do_not_trip_it(tmp_path, monkeypatch):
     seal = arrays.seal_share
     monkeypatch.setattr(arrays, "seal_share", lambda *arguments: time.sleep(1.5) or seal(*arguments))
@@ -121,6 +122,7 @@ def test_stop_ends_a_hung_run_long_before_its_step_timeout(tmp_path, monkeypatch
     assert len(hangs_of(run)) == bool(limit)
 
 
+@pytest.mark.thorough
 def test_a_thread_that_cannot_be_interrupted_lets_go_of_the_run(tmp_path):
     run = create(tmp_path, "sleep", settings=QUICK)
     code = f"""
@@ -236,6 +238,7 @@ def test_a_signal_to_the_tasks_own_child_stops_nothing(tmp_path):
     assert "finished at step 10" in cli("resume", tmp_path, "--devices=1").stdout
 
 
+@pytest.mark.thorough
 def test_a_thread_that_wakes_after_its_run_was_stopped_writes_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(handlers, "BACKSTOP_SECONDS", 0.5)
     run = create(tmp_path, settings={"elastic.stop_timeout_seconds": 0.2}, slow_build=5)

@@ -39,6 +39,7 @@ def test_an_npy_file_without_a_header_needs_its_dtype(tmp_path):
     assert tokens_of(create(tmp_path / "run", path, dtype="uint32"))[0] == TOKENS.tolist()
 
 
+@pytest.mark.thorough
 def test_many_paths_and_many_sources_share_a_few_descriptors(tmp_path):
     paths = [tmp_path / f"{'a long name ' * 5}{number}.bin" for number in range(3500)]
     for number, path in enumerate(paths):

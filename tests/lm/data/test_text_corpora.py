@@ -50,6 +50,7 @@ def test_crlf_and_a_byte_order_mark_give_the_clean_corpus(tmp_path, tokenizer):
     assert codec.decode(codec.encode(TEXT).tolist()) == TEXT
 
 
+@pytest.mark.thorough
 def test_accents_and_emoji_train_and_are_sampled(tmp_path):
     (tmp_path / "text.txt").write_bytes(TEXT.encode())
     run = create(tmp_path / "run", tmp_path / "text.txt", tokenizer="characters")

@@ -23,6 +23,7 @@ NAMES = odd_names(random.Random(0), 3)
 
 
 @pytest.mark.parametrize("name", NAMES, ids=ascii)
+@pytest.mark.thorough
 def test_a_project_under_an_odd_name(tmp_path, monkeypatch, name):
     top = tmp_path / name
     monkeypatch.setenv("WORKBENCH_CACHE", str(top / "cache"))
