@@ -70,6 +70,7 @@ def test_activations_are_estimated_along_the_tensor_axis():
     assert wb.estimate(config, "tensor=4", "cpu").peak_bytes == pytest.approx(report.peak_bytes, rel=0.4)
 
 
+@pytest.mark.thorough
 def test_a_fork_cannot_outgrow_the_learned_positions(tmp_path):
     run = wb.Run.create(tmp_path / "run", wb.load_config("tiny", GPT | {"optimizer.name": "adamw"}))
     run.train(until=1, devices=1)

@@ -111,6 +111,7 @@ def test_both_optimizers_learn():
         ("fsdp=2,data=2", {"train__batch_size": 40}),
     ],
 )
+@pytest.mark.thorough
 def test_the_sharded_embedding_and_head_give_the_gradient_of_one_device(mesh, options):
     rows = np.random.default_rng(0).integers(256, size=(40, 33), dtype=np.int32)
 

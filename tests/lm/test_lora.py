@@ -104,6 +104,7 @@ def test_a_fork_freezes_its_parents_weights_and_outlives_it(tmp_path):
         again.fork(tmp_path / "refused", overrides={"model.lora": None})
 
 
+@pytest.mark.thorough
 def test_a_fork_trains_as_a_new_run_on_the_exported_weights_does(base, tmp_path):
     """So Adam's bias correction, the warm-up and the decay all begin at the fork."""
     parent = uninterrupted()

@@ -56,6 +56,7 @@ def exported(original, tmp_path):
     return shutil.copytree(original, tmp_path / "exported")
 
 
+@pytest.mark.thorough
 def test_split_files_load_onto_any_mesh_and_train(tmp_path, exported):
     tensors = list(load_file(exported / "model.safetensors").items())
     (exported / "model.safetensors").unlink()

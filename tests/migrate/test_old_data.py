@@ -46,6 +46,7 @@ def test_tokens_that_were_read_rightly_are_known_by_the_old_hash_wherever_they_m
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.thorough
 def test_a_run_on_misread_data_is_refused_a_resume_and_left_as_it_is(tmp_path, case):
     files, tokens = CASES[case]
     for name, content in files.items():

@@ -153,6 +153,7 @@ def test_dropout_with_the_old_random_numbers_is_blamed_on_the_flag():
         )
 
 
+@pytest.mark.thorough
 def test_a_captured_constant_is_named_and_leaves_the_other_specs_known():
     table = np.random.default_rng(0).random((4096, 4096), np.float32)
     x = shaped(wb.make_mesh("x=8", explicit=False), (4096, 4096), "x")

@@ -48,6 +48,7 @@ def test_failed_uploads_do_not_fill_a_store_again(tmp_path, trial, monkeypatch):
 
 @pytest.mark.parametrize("part", ["", "uploads", "manifests"])
 @pytest.mark.parametrize("when", ["training", "idle", "stopped"])
+@pytest.mark.thorough
 def test_a_mirror_that_is_deleted_is_reported_and_sent_again(tmp_path, monkeypatch, part, when):
     monkeypatch.setattr(mirroring, "SURVEY_SECONDS", 0.05 if when == "idle" else 60)
     url = f"file://{tmp_path}/mirror"

@@ -114,6 +114,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_checkpoint(tmp_pa
         ("resume .", "not a run directory"),
     ],
 )
+@pytest.mark.thorough
 def test_bad_input_gets_one_line_and_no_traceback(tmp_path, arguments, message):
     wb.Run.create(tmp_path / "run", "tiny")
     result = cli(*arguments.split(), check=False, cwd=tmp_path)
