@@ -48,6 +48,67 @@ def test_a_chance_multiple_among_round_numbers_does_not_hide_the_cause(mesh):
     assert "uneven" in finding.message, finding
 
 
+def over_rows(fn, *args, out_axis=None):
+    specs = {"in_specs": P("x"), "out_specs": P(out_axis) if out_axis else P()}
+    return lambda mesh: (jax.shard_map(fn, **specs, check_vma=False), *args)
+
+
+def test_sums_are_rounded_in_a_program_without_float_arguments():
+    def sample(keys):
+        draws = jax.vmap(lambda key: jax.random.uniform(key, (64,), "bfloat16"))(keys)
+        return lax.psum(draws.sum(0), "x")
+
+    found = wb.verify(over_rows(sample, jax.random.split(jax.random.key(0), 16)), ["x=4"])
+    assert found == [] and not found.unchecked
+
+
+def test_a_mask_of_floats_hides_no_mistake():
+    def pooled(x, mask):
+        return jax.nn.softmax(x + (1 - mask) * -1e9).sum(0), jnp.where(mask == 1, x, 0).sum()
+
+    found = wb.verify(over_rows(pooled, jax.ShapeDtypeStruct((8, 8), "float32"), jnp.tri(8)), ["x=4"])
+    assert found[0].results == ("result[0]", "result[1]") and not found.unchecked
+
+
+def test_complex_numbers_are_rounded_too():
+    def centred(z):
+        return lax.psum((z - lax.pmean(z.mean(0), "x")).sum(0), "x")
+
+    assert wb.verify(over_rows(centred, jax.ShapeDtypeStruct((16, 8), "complex64")), ["x=4"]) == []
+
+
+def test_a_value_is_not_taken_for_a_part_by_chance(capfd):
+    """The last of the devices' edges is their largest, and a mean's copies add up to the sum."""
+
+    def shifted(x):
+        return jnp.concatenate([x[-1:], x[:-1]])
+
+    def total(x):
+        kept = jax.new_ref(x.sum())
+        return lax.pmean(kept[...], "x")
+
+    (edge,) = wb.verify(over_rows(shifted, jnp.arange(16.0), out_axis="x"), ["x=4"])
+    (mean,) = wb.verify(over_rows(total, jnp.arange(16.0)), ["x=4"])
+    assert "slice here differs" in edge.message and "div here is 4 times too small" in mean.message
+    assert "rematerialization" not in capfd.readouterr().err
+
+
+def test_a_wrong_ring_is_named_by_its_result():
+    def ring(x):
+        size, own = lax.axis_size("x"), lax.axis_index("x")
+        pairs = [(at, (at + 1) % size) for at in range(size)]
+
+        def turn(number, carry):
+            gathered, held = carry
+            gathered = lax.dynamic_update_slice(gathered, held, [(own + number) % size * len(x)])  # ring
+            return gathered, lax.ppermute(held, "x", pairs)
+
+        return lax.fori_loop(0, size, turn, (jnp.zeros(16), x))[0]
+
+    (finding,) = wb.verify(over_rows(ring, jnp.arange(16.0)), ["x=4"])
+    assert finding.where.endswith(*lines(ring, "ring")) and "The result of this line" in finding.message, finding
+
+
 def test_a_small_error_in_float32_is_found_and_the_same_in_bfloat16_is_rounding():
     def build(dtype):
         def scaled(w, x):
@@ -85,10 +146,10 @@ def test_shapes_suit_adam_and_lookups_and_donated_arrays_survive():
 
 def test_explicit_axes_and_a_module_that_changes_in_place():
     def build(mesh):
-        def step(model, x):
-            model.kernel[...] += jnp.matmul(x.T, model(x), out_sharding=P()) * mesh.size
+        def step(model, x, rate):
+            model.kernel[...] += rate * jnp.matmul(x.T, model(x), out_sharding=P()) * mesh.size
 
-        return step, nnx.Linear(4, 2, rngs=nnx.Rngs(0)), shaped(mesh, (8, 4), "x")
+        return step, nnx.Linear(4, 2, rngs=nnx.Rngs(0)), shaped(mesh, (8, 4), "x"), 0.5
 
     (finding,) = wb.verify(build, [wb.make_mesh("x=2")])
     assert finding.results == ("model.kernel.value",) and "2 times too large" in finding.message

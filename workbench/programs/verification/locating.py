@@ -16,16 +16,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from workbench.programs.source_lines import package_of
-from workbench.programs.verification.replay import Node, Replay
+from workbench.programs.verification.replay import COMBINING, Node
 from workbench.programs.verification.tolerance import distance, size_of, tolerance
 from workbench.programs.verification.trial import Trial, salt, with_new_rounding
 
 MAX_RECORDED_BYTES = 2**30
 _UNRECORDED = frozenset(
-    ("broadcast_in_dim", "reshape", "squeeze", "transpose", "convert_element_type", "pvary", "sharding_constraint")
+    ("argument", "broadcast_in_dim", "reshape", "squeeze", "transpose")
+    + ("convert_element_type", "pvary", "sharding_constraint")
 )
-_COMBINING = ("dot_general", "reduce_", "conv_", "scatter")
-_PARTIAL: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "maximum": np.max, "minimum": np.min}
+Ways = dict[str, Any]  # to combine the devices' partial values
+
+
+def _gathered(value: Any) -> Any:
+    """A callback gathers a split value by itself too, but the compiler then logs a warning for each."""
+    mesh = jax.sharding.get_abstract_mesh()
+    whole = jax.reshard(value, jax.P()) if mesh.explicit_axes else value
+    return jax.lax.with_sharding_constraint(whole, jax.P()) if mesh.auto_axes else whole
 
 
 class _Recording:
@@ -42,13 +49,15 @@ class _Recording:
             self._values[key][tuple(map(int, position))].append(np.array(value))
 
     def _tap(self, value: Any, node: Node) -> Any:
-        if node.primitive not in _UNRECORDED and not jnp.issubdtype(value.dtype, jax.dtypes.extended):
-            jax.debug.callback(functools.partial(self._note, node.key), value, *map(jax.lax.axis_index, node.axes))
+        is_plain = not isinstance(value, jax.Ref) and not jnp.issubdtype(value.dtype, jax.dtypes.extended)
+        if is_plain and node.primitive not in _UNRECORDED:
+            position = map(jax.lax.axis_index, node.axes)
+            jax.debug.callback(functools.partial(self._note, node.key), _gathered(value), *position)
         return value
 
     def _replay(self, seed: Any, gain: Any, *arrays: Any) -> None:
         visit = with_new_rounding(seed, gain, self._tap) if self._trial.mesh.size == 1 else self._tap
-        self.result_nodes = [node for _, node in self._trial.replay(Replay(visit, locates=True), arrays)]
+        self.result_nodes = [node for _, node in self._trial.replay(visit, arrays, locates=True)]
 
     def take(self, seed: int = 0, gain: float = 0) -> dict[Hashable, dict[tuple, list[np.ndarray]]]:
         self._values: Any = collections.defaultdict(lambda: collections.defaultdict(list))
@@ -72,7 +81,17 @@ class Relation(NamedTuple):
     detail: str = ""
 
 
-def _wholes(parts: np.ndarray, count: int, shape: tuple[int, ...]) -> Iterator[tuple[np.ndarray, str]]:
+def _ways(primitive: str, parts: np.ndarray) -> Ways:
+    """Leaves out those that would fit by chance, as the largest of some round numbers or a sum of copies often does."""
+    if primitive in ("reduce_max", "reduce_or"):
+        return {"maximum": np.max}
+    if primitive in ("reduce_min", "reduce_and"):
+        return {"minimum": np.min}
+    is_whole = (parts == parts[0]).all() and not primitive.startswith(COMBINING)
+    return {} if is_whole or parts.dtype == bool else {"sum": np.sum, "mean": np.mean}
+
+
+def _wholes(parts: np.ndarray, count: int, shape: tuple[int, ...], ways: Ways) -> Iterator[tuple[np.ndarray, str]]:
     """Yields each way to make one array of `shape` from `parts`, whose first `count` dimensions are mesh axes."""
     if not count:
         if parts.ndim == len(shape) and all(have >= size for have, size in zip(parts.shape, shape)):
@@ -81,11 +100,11 @@ def _wholes(parts: np.ndarray, count: int, shape: tuple[int, ...]) -> Iterator[t
     last, rank = count - 1, parts.ndim - count
     slices = np.moveaxis(parts, last, 0)
     if (slices == slices[0]).all():
-        yield from _wholes(slices[0], last, shape)
+        yield from _wholes(slices[0], last, shape, ways)
     for dim in (dim for dim in range(rank) if rank == len(shape) and parts.shape[count + dim] < shape[dim]):
-        yield from _wholes(np.concatenate(slices, last + dim), last, shape)
-    for name, combine in _PARTIAL.items() if len(slices) > 1 else ():
-        yield from ((whole, name) for whole, _ in _wholes(combine(slices, axis=0), last, shape))
+        yield from _wholes(np.concatenate(slices, last + dim), last, shape, ways)
+    for name, combine in ways.items() if len(slices) > 1 else ():
+        yield from ((whole, name) for whole, _ in _wholes(combine(slices, axis=0), last, shape, ways))
 
 
 def _factor(value: np.ndarray, expected: np.ndarray, allowed: float) -> Fraction:
@@ -94,7 +113,7 @@ def _factor(value: np.ndarray, expected: np.ndarray, allowed: float) -> Fraction
     if not ratio > 1e-6:
         return Fraction(1)
     factor = Fraction(round(ratio)) if ratio > 1 else Fraction(1, round(1 / ratio))
-    is_exact = distance(expected, np.asarray(value, np.float64) / float(factor)) <= allowed
+    is_exact = distance(expected, value / np.float64(factor)) <= allowed
     return factor if is_exact else Fraction(1)
 
 
@@ -109,8 +128,8 @@ def multiple_of(value: np.ndarray, expected: np.ndarray, allowed: float) -> str:
     return _in_words(_factor(value, expected, allowed))
 
 
-def _relate(parts: np.ndarray, count: int, expected: np.ndarray, allowed: float) -> tuple[str, str]:
-    wholes = list(_wholes(parts, count, expected.shape))
+def _relate(parts: np.ndarray, count: int, expected: np.ndarray, allowed: float, ways: Ways) -> tuple[str, str]:
+    wholes = list(_wholes(parts, count, expected.shape, ways))
     if not wholes:
         return "unknown", ""
     if matching := [name for whole, name in wholes if distance(expected, whole) <= allowed]:
@@ -151,13 +170,14 @@ class _Comparison:
         records = [next(iter(each.get(node.key, {}).values()), []) for each in (self._expected, *self._disturbed)]
         found, grid = self._found.get(node.key, {}), tuple(self._sizes[axis] for axis in node.axes)
         passes = len(records[0])
-        if len(found) != math.prod(grid) or {len(each) for each in found.values()} != {passes}:
+        if node.is_position or len(found) != math.prod(grid) or {len(each) for each in found.values()} != {passes}:
             return Relation("unknown")
         relation = Relation("sound")
         for number, (expected, *disturbed) in enumerate(list(zip(*records))[: round(until * passes) + 1]):
             parts = np.stack([found[position][number] for position in sorted(found)])
+            ways = _ways(node.primitive, parts)
             parts = parts.reshape(grid + parts.shape[1:]).astype(np.result_type(parts.dtype, np.float64))
-            kind, detail = _relate(parts, len(grid), expected, tolerance(expected, disturbed))
+            kind, detail = _relate(parts, len(grid), expected, tolerance(expected, disturbed), ways)
             if kind in ("wrong", "unknown"):
                 return Relation(kind, number / passes, detail)
             relation = Relation(kind, 0, detail) if kind == "partial" else relation
@@ -179,7 +199,7 @@ class _Comparison:
         found, until = [], self.relation(node).passed if node.loop != node.number else 1
         for operand in node.operands:
             if partial := self.behind([operand], "partial", until):
-                sums = [each for each in partial if each.primitive.startswith(_COMBINING)]
+                sums = [each for each in partial if each.primitive.startswith(COMBINING)]
                 found.append((sums[-1] if sums else partial[0], self.relation(partial[-1], until).detail))
         return found
 
@@ -204,6 +224,8 @@ def first_parting(one: Trial, many: Trial, wrong: Sequence[str]) -> Parting | No
 
 
 def line_of(node: Node) -> str:
-    """Returns the user's innermost line that led to a node, or else a library's."""
+    """Returns the user's innermost line that led to a node, or else a library's. A shard_map's is its result's."""
+    while node.primitive in ("shard_map", "carry"):
+        node = node.operands[-1]
     own = [frame for frame in node.traceback if package_of(frame.file) is None and "/lib/python" not in frame.file]
     return str(next(iter(own or node.traceback), ""))

@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from workbench.programs.source_lines import Frame, Traceback, telling_frames
 
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
+COMBINING = ("dot_general", "reduce_", "conv_", "scatter")  # how their names begin
 
 
 @dataclasses.dataclass(eq=False)
@@ -21,7 +23,8 @@ class Node:
     Attributes:
       key: Is equal for the same value in the same program on another mesh.
       axes: The mesh axes along which each device has its own value, inside a `shard_map`.
-      is_inexact: Whether it derives from an argument that is a float, so that rounding may change it.
+      is_inexact: Whether rounding may change it. It is a float from a sum, or from an array that is no mask.
+      is_position: Whether it is a scalar that derives from `axis_index`, and so is meant to differ from one device's.
       number, loop: Its position in the program, and that of the outermost loop around it, or else its own.
     """
 
@@ -32,18 +35,28 @@ class Node:
     axes: tuple[str, ...] = ()
     is_backward: bool = False
     is_inexact: bool = False
+    is_position: bool = False
     number: int = 0
     loop: int = 0
 
 
 def is_float(value: Any) -> bool:
-    return jnp.issubdtype(value.dtype, jnp.floating)
+    return jnp.issubdtype(value.dtype, jnp.inexact)
+
+
+def is_mask(array: Any) -> bool:
+    values = np.asarray(array)
+    return bool(((values == 0) | (values == 1)).all())
 
 
 def _traceback(equation: Any) -> Traceback:
     """Returns the frames inside the traced function that are no framework's."""
     frames = getattr(equation.source_info.traceback, "frames", ())
     return tuple(telling_frames(tuple(Frame(frame.file_name, frame.line_num) for frame in frames)))
+
+
+def _captured(value: Any) -> tuple[Any, Node]:
+    return value, Node(is_inexact=bool(getattr(value, "ndim", 0)) and is_float(value) and not is_mask(value))
 
 
 Traced = list[tuple[Any, Node]]
@@ -63,11 +76,11 @@ class Replay:
 
     def run(self, jaxpr: Any, inputs: Traced) -> Traced:
         opened = getattr(jaxpr, "jaxpr", jaxpr)
-        known = dict(zip(opened.constvars, ((value, Node()) for value in getattr(jaxpr, "consts", ()))))
+        known = dict(zip(opened.constvars, map(_captured, getattr(jaxpr, "consts", ()))))
         known |= zip(opened.invars, inputs)
 
         def read(variable: Any) -> tuple[Any, Node]:
-            return (variable.val, Node()) if isinstance(variable, core.Literal) else known[variable]
+            return _captured(variable.val) if isinstance(variable, core.Literal) else known[variable]
 
         for equation in opened.eqns:
             with equation.ctx.manager:
@@ -81,8 +94,10 @@ class Replay:
         for value, operands in zip(values, sources):
             place = name, traceback
             self._seen[place] += 1
-            is_inexact = any(operand.is_inexact for operand in operands)
+            is_inexact = is_float(value) and (name.startswith(COMBINING) or any(each.is_inexact for each in operands))
             node = Node(name, operands, traceback, (place, self._seen[place]), self._axes, is_backward, is_inexact)
+            is_placed = name == "axis_index" or any(operand.is_position for operand in operands)
+            node.is_position = is_placed and not value.ndim and not is_inexact
             self._count += 1
             node.number, node.loop = self._count, self._count if self._loop is None else self._loop
             made.append((self._visit(value, node), node))

@@ -12,10 +12,10 @@ from jax.extend import core
 from jax.sharding import Mesh
 
 from workbench.programs.planning.traced import TracedStep, argument_names
-from workbench.programs.verification.replay import Node, Replay, Traced, is_float
+from workbench.programs.verification.replay import Node, Replay, Traced, is_float, is_mask
 
 _ROUNDS = frozenset(
-    ("add", "add_any", "sub", "mul", "div", "convert_element_type")
+    ("add", "add_any", "sub", "mul", "div", "convert_element_type", "argument")
     + ("dot_general", "conv_general_dilated", "reduce_sum", "cumsum", "scatter-add")
 )
 Results = dict[str, np.ndarray]
@@ -33,7 +33,7 @@ def disturbed(value: Any, seed: Any, gain: Any) -> Any:
     """
     if not is_float(value):
         return value
-    bits = jax.lax.bitcast_convert_type(value.astype("float32"), jnp.uint32)
+    bits = jax.lax.bitcast_convert_type(value.real.astype("float32"), jnp.uint32)
     mixed = (bits ^ seed) * np.uint32(0x9E3779B1)
     is_up = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA6B) >> 31 == 1
     size = (gain if value.dtype.itemsize >= 4 else jnp.minimum(gain, 1)) * float(jnp.finfo(value.dtype).eps)
@@ -93,14 +93,17 @@ class Trial:
     def run(self) -> list[Any]:
         return self.call(jax.jit(core.jaxpr_as_fun(self._traced.jaxpr)))
 
-    def replay(self, replay: Replay, arrays: Sequence[Any]) -> Traced:
-        return replay.run(self._traced.jaxpr, [(x, Node(is_inexact=is_float(x))) for x in arrays])
+    def replay(self, visit: Callable[[Any, Node], Any], arrays: Sequence[Any], locates: bool = False) -> Traced:
+        """The visitor sees the arguments too."""
+        nodes = [Node("argument", is_inexact=is_float(x) and not is_mask(own)) for x, own in zip(arrays, self.inputs)]
+        return Replay(visit, locates).run(
+            self._traced.jaxpr, [(visit(x, node), node) for x, node in zip(arrays, nodes)]
+        )
 
     @functools.cached_property
     def _disturbed(self) -> Any:
         def run(seed: Any, gain: Any, *arrays: Any) -> list[Any]:
-            made = self.replay(Replay(with_new_rounding(seed, gain)), [disturbed(x, seed, gain) for x in arrays])
-            return [value for value, _ in made]
+            return [value for value, _ in self.replay(with_new_rounding(seed, gain), arrays)]
 
         return jax.jit(run)
 

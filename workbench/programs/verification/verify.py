@@ -51,7 +51,9 @@ def _listed(names: Sequence[str]) -> str:
 def _explain(parting: Parting) -> tuple[str, str, str]:
     """Returns the line, the pattern and the likely fix."""
     node, pattern, line = parting.node, parting.pattern, line_of(parting.node)
-    here = f"The {'gradient' if node.is_backward else node.primitive} here"
+    here = f"The {'gradient' if node.is_backward else node.primitive.removesuffix('_invariant')} here"
+    if node.primitive == "shard_map":
+        here = "The result of this line, as out_specs puts it together,"
     if parting.is_random:
         pattern = "equal on all devices" if "equal" in pattern else "not those that one device draws"
         fix = "Draw them outside the shard_map, or give each row its own key. Folding in the axis index makes the "
@@ -102,7 +104,9 @@ def _mismatch(reference: Reference, trial: Trial, found: dict, different: list[s
     if different:
         expected, value = reference.results[different[0]], found[different[0]]
         allowed, size = reference.tolerances[different[0]], size_of(expected) or 1
-        off = f"off by {distance(expected, value) / size:.2g} of its size, where rounding explains {allowed / size:.2g}"
+        error = distance(expected, value) / size
+        off = f"off by {error:.2g} of its size, where rounding explains {allowed / size:.2g}"
+        off = off if np.isfinite(error) else "with NaNs or infinities that are not one device's"
         summary += [f"{_listed(different)} came out wrong, the first {multiple_of(value, expected, allowed) or off}"]
     summary += [f"the devices' copies of {_listed(unequal)} disagree"] * bool(unequal)
     wrong = tuple(dict.fromkeys(different + unequal))
@@ -119,7 +123,7 @@ def compare(pairs: Iterable[tuple[Reference, Trial]]) -> Findings:
     for reference, trial in pairs:
         arrays = trial.run()
         found = trial.named(arrays)
-        _check_alike("result", trial, reference.results, found)
+        _check_alike(trial, reference.results, found)
         verdicts = {name: reference.judge(name, value) for name, value in found.items()}
         sensitive |= {name: None for name, verdict in verdicts.items() if verdict == "sensitive"}
         different = [name for name, verdict in verdicts.items() if verdict == "different"]
@@ -132,16 +136,17 @@ def compare(pairs: Iterable[tuple[Reference, Trial]]) -> Findings:
     if sensitive:
         result.unchecked = (
             f"Too sensitive to judge: {_listed(list(sensitive))}. Rounding errors alone move them as far as a mistake "
-            "would, or make them NaN, as after a tie in a router. Try float32, or other inputs.",
+            "would, or make them NaN, as after a tie in a router or in a gradient that should be 0. Try float32 or "
+            "other inputs, or leave them out of the result.",
         )
     return result
 
 
-def _check_alike(what: str, trial: Trial, expected: dict[str, Any], found: dict[str, Any]) -> None:
+def _check_alike(trial: Trial, expected: dict[str, Any], found: dict[str, Any]) -> None:
     on_one, on_many = ({name: x.shape for name, x in each.items()} for each in (expected, found))
     for name in (name for name in on_one | on_many if on_one.get(name) != on_many.get(name)):
         raise WorkbenchError(
-            f"The {what} {name} is {on_many.get(name, 'missing')} on {format_sizes(trial.mesh.shape)}, and "
+            f"The shape of {name} is {on_many.get(name, 'missing')} on {format_sizes(trial.mesh.shape)}, and "
             f"{on_one.get(name, 'missing')} on one device. To be compared, it needs one shape on every mesh."
         )
 
@@ -178,7 +183,7 @@ def _pairs(build: Callable[[Mesh], Any], meshes: Sequence[Mesh]) -> Iterator[tup
             one.make_up_inputs()
             references[single] = Reference(one)
         one, trial = references[single].trial, _trial(build, mesh)
-        _check_alike("argument", trial, dict(zip(one.paths, one.shapes)), dict(zip(trial.paths, trial.shapes)))
+        _check_alike(trial, dict(zip(one.paths, one.shapes)), dict(zip(trial.paths, trial.shapes)))
         trial.inputs = one.inputs
         yield references[single], trial
 
