@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from flax import nnx
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -74,6 +75,15 @@ def test_donated_arguments_survive():
     x = jnp.array(RANDOM)
     assert wb.profile(jax.jit(lambda x: x @ x, donate_argnums=0), x).program.startswith("jit__lambda")
     np.testing.assert_array_equal(x, RANDOM)
+
+
+def test_a_step_that_returns_nothing_is_waited_for():
+    @nnx.jit
+    def step(model, x):
+        model.kernel[...] = jnp.tanh(model(model(x)))
+
+    profile = wb.profile(step, nnx.Linear(512, 512, rngs=nnx.Rngs(0)), jnp.array(RANDOM))
+    assert profile.runs >= 3 and profile.parts["products"]
 
 
 def test_a_folder_gives_its_longest_program_with_its_traffic_and_the_hosts_wait(recorded):

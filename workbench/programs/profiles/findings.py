@@ -39,8 +39,9 @@ def slow_instructions(table: pd.DataFrame, seconds: float) -> Iterator[Delay]:
             cause = (
                 "A link is slow or shared." if part == "collectives" else "Its kernel is far below the chip's rates."
             )
+            names = own.name.iloc[0] + f" and {len(own) - 1} more" * (len(own) > 1)
             message = (
-                f"The {kind} here ({own.name.iloc[0]}) takes {format_seconds(measured)}, and should take about "
+                f"The {kind} here ({names}) takes {format_seconds(measured)}, and should take about "
                 f"{format_seconds(expected)}. {cause}"
             )
             yield Delay(source, message, measured - expected)

@@ -104,6 +104,8 @@ class Profile:
             lines.append(f"  {1 - self.joined:.1%} of the time has no instruction, most of it in {longest:.60}")
         lines += [f"  not read: {note}" for note in self.report.unread[:MAX_PRINTED]]
         lines += [f"{number}. {each!r}" for number, each in enumerate(self.findings[:MAX_PRINTED], 1)]
+        if self.findings and self.report.platform == "cpu" and not self.report.chip:
+            lines.append("A CPU's expected times are from assumed figures, and its virtual devices share its cores.")
         return "\n".join(lines)
 
 
@@ -202,7 +204,9 @@ def profile(fn: Any, *args: Any, **kwargs: Any) -> Profile:
         def run() -> None:
             own = jax.tree.map(lambda x: jnp.copy(x) if donates and isinstance(x, jax.Array) else x, (args, kwargs))
             own_args, own_kwargs = jax.block_until_ready(own)
-            jax.block_until_ready((fn if is_jitted else compiled)(*own_args, **own_kwargs))
+            result = (fn if is_jitted else compiled)(*own_args, **own_kwargs)
+            kept = [x for x in jax.tree.leaves(own) if isinstance(x, jax.Array) and not x.is_deleted()]
+            jax.block_until_ready((result, kept))  # a step may change its modules in place, and return nothing
 
         run()
         with jax.profiler.trace(folder, profiler_options=options):
