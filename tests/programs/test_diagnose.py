@@ -11,6 +11,7 @@ import planted
 import pytest
 from flax import nnx
 from helpers import needs_gpu_compiler
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import workbench as wb
@@ -44,6 +45,36 @@ def test_the_sound_program_gets_no_finding_and_a_progress_bar(capsys):
     step, arguments, _ = planted.mlp(None)
     found = wb.diagnose(step, *arguments)
     assert found == [] and repr(found) == "No mistake was found." and "of at most 8 compiles" in capsys.readouterr().out
+
+
+def split_rows(*shape):
+    rows = NamedSharding(wb.make_mesh("data=8", explicit=False), P("data"))
+    return jax.ShapeDtypeStruct(shape, "float32", sharding=rows)
+
+
+def test_data_parallelism_is_sound_though_the_weights_have_no_specs():
+    def step(params, x):
+        grads = jax.grad(lambda params: jnp.square(jnp.tanh(x @ params[0]) @ params[1] - x).mean())(params)
+        return jax.tree.map(jnp.subtract, params, grads)
+
+    params = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((512, 2048), (2048, 512))]
+    assert wb.diagnose(jax.jit(step, donate_argnums=0), params, split_rows(1024, 512)) == []
+
+
+def test_one_device_and_a_loop_of_unknown_length_are_not_called_checked():
+    assert "No argument is on a mesh" in repr(wb.diagnose(jnp.sum, jnp.ones(8)))
+    doubling = functools.partial(jax.lax.while_loop, lambda x: x.max() < 9, lambda x: 2 * x)
+    assert "counts for one pass" in repr(wb.diagnose(doubling, split_rows(8)))
+
+
+def test_an_nnx_step_without_its_jit_is_refused_since_its_update_would_be_dropped():
+    def step(model, x):
+        model.kernel[...] -= x.T @ model(x)
+
+    model, x = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), split_rows(8, 4)
+    with pytest.raises(wb.WorkbenchError, match=r"Pass nnx.jit"):
+        wb.audit(step, model, x)
+    assert wb.audit(lambda model, x: step(model, x) or model, model, x).bytes == wb.audit(nnx.jit(step), model, x).bytes
 
 
 def test_several_mistakes_are_found_within_eight_compiles_the_costliest_first(monkeypatch):

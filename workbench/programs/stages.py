@@ -131,6 +131,27 @@ def _trace_nnx(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
     return traced, dict(zip(traced.jaxpr.jaxpr.debug_info.arg_names, (path for path, _ in paths)))
 
 
+def is_variable(value: Any) -> bool:
+    """Returns whether a value is one of NNX's variables, which a step changes in place."""
+    return hasattr(value, "set_raw_value") and not isinstance(value, type)
+
+
+def _refusing_lost_updates(fn: Any) -> Any:
+    """Under `jax.jit`, a change to a variable is lost, and the compiler would drop the work that went into it."""
+
+    @functools.wraps(fn, updated=())
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        variables = list(filter(is_variable, jax.tree.leaves((args, kwargs), is_variable)))
+        before = jax.tree.leaves(variables)
+        result = fn(*args, **kwargs)
+        kept = set(map(id, before + jax.tree.leaves(result)))
+        if not kept.issuperset(map(id, jax.tree.leaves(variables))):
+            raise WorkbenchError("The function changes NNX variables in place, which needs nnx.jit. Pass nnx.jit(fn).")
+        return result
+
+    return watched
+
+
 def _trace(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, str]]:
     """Returns JAX's `Traced`, and `Staged.names`."""
     framework = type(fn).__module__.partition(".")[0]
@@ -140,6 +161,8 @@ def _trace(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any,
         return _trace_nnx(fn, args, kwargs)
     if hasattr(fn, "lower"):
         return fn.trace(*args, **kwargs), {}
+    if any(map(is_variable, jax.tree.leaves((args, kwargs), is_variable))):
+        fn = _refusing_lost_updates(fn)
     with _trace_key()(object()):  # JAX would reuse its traces, though a function that `fn` calls may have been edited
         return jax.jit(fn).trace(*args, **kwargs), {}
 

@@ -61,6 +61,8 @@ class _Diagnosis:
         self.rejected: set[Hashable] = set()
         self.found: list[tuple[float, Finding]] = []
         self.unchecked: list[str] = []
+        if any(each.count is None for each in self.report.collectives):
+            self.unchecked.append("A loop's length is not known, so its traffic counts for one pass.")
 
     @property
     def peak(self) -> int:
@@ -311,6 +313,8 @@ def diagnose(fn: Any, *args: Any, **kwargs: Any) -> Findings:
         elif diagnosis.report.devices > 1:
             diagnosis.unchecked.append(f"The program's specs were not checked, because {diagnosis.editor.obstacle}.")
             warnings.warn(diagnosis.unchecked[-1], stacklevel=2)
+        elif staged.mesh is None and jax.device_count() > 1:
+            diagnosis.unchecked.append("No argument is on a mesh, so only the memory of one device was checked.")
         diagnosis.try_memory()
     found = Findings(finding for _, finding in sorted(diagnosis.found, key=lambda pair: -pair[0]))
     found.unchecked = tuple(dict.fromkeys(diagnosis.unchecked))

@@ -98,6 +98,7 @@ class Planning:
         """Returns the few strategies that differ least from the `specs` of a program's arguments and constraints.
 
         Each comes with whether none is nearer. An argument in each of several layers counts once, as a line does.
+        Of two that are equally near, as when the weights have no specs, the one that splits the batch further leads.
         """
         placed = {(site.array.names, spec, site.traceback): (site, spec) for site, spec in specs.items()}
         weights = (spec for site, spec in specs.items() if site.kind == "argument" and self.roles.is_weight(site.array))
@@ -107,5 +108,6 @@ class Planning:
         for strategy in self._strategies([(site.array, spec) for site, spec in placed.values()]):
             distinct.setdefault(frozenset(strategy.splits.items()), dataclasses.replace(strategy, storing=storing))
         distances = {each: sum(self._distance(each, *pair) for pair in placed.values()) for each in distinct.values()}
-        ranked = sorted(distances, key=distances.__getitem__)[:MAX_PLANS]
+        batch_ways = {each: each.ways(*each.spec(self.roles.batch)) for each in distances}
+        ranked = sorted(distances, key=lambda each: (distances[each], -batch_ways[each]))[:MAX_PLANS]
         return [(strategy, distances[strategy] == distances[ranked[0]]) for strategy in ranked]
