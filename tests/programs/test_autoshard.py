@@ -146,6 +146,65 @@ def test_given_specs_and_constraints_are_kept_and_a_plain_layer_is_not_donated()
     assert [each.expression.text[-6:] for each in plan.constraints] == ["@ down"]
 
 
+def product(x, w):
+    return x @ w
+
+
+def test_a_gradient_is_not_state_though_a_penalty_flows_into_it():
+    gradient = jax.grad(lambda w, x: (x @ w).var() + jnp.square(w).sum())
+    assert wb.autoshard(gradient, X.T, X, devices=1).donate_argnums == ()
+
+
+def test_state_may_be_returned_in_another_order():
+    def step(w, average, moments, x):
+        updates, moments = optax.adam(0.1).update(jax.grad(lambda w: (x @ w).var())(w), moments)
+        return moments, 0.9 * average + 0.1 * (w + updates), w + updates
+
+    mesh = wb.make_mesh("data=2")
+    w, average = (jax.device_put(X.T, NamedSharding(mesh, spec)) for spec in (P(), P("data")))
+    plan = wb.autoshard(step, w, average, optax.adam(0.1).init(X.T), X)
+    assert plan.donate_argnums == (0, 1, 2) and plan.out_shardings == plan.in_shardings[2::-1]
+
+
+def test_an_expression_with_no_source_is_given_by_its_columns():
+    plan = wb.autoshard(eval("lambda x, w: (x @ w).sum()"), X[:3], X.T, devices=2, hardware=SMALL_CHIP)
+    assert "<string>:1: pin(<columns 15 to 19>, " in str(plan)
+
+
+def test_arrays_that_set_mesh_replicates_are_planned_and_explicit_ones_must_be_placed():
+    with jax.set_mesh(wb.make_mesh("data=4", explicit=True)):
+        args = jnp.ones((64, 8)), jnp.ones((8, 1))
+        plan = wb.autoshard(product, *args, hardware=SMALL_CHIP)
+        assert plan.in_shardings[0].spec == P("data", None)
+        assert_close(plan.step(*jax.device_put(args, plan.in_shardings)), product(*args))
+        with pytest.raises(wb.WorkbenchError, match=r"device_put\(args, plan.in_shardings\)"):
+            plan.step(jax.device_put(args[0], P("data")), args[1])
+
+
+def test_a_shard_map_gives_its_mesh():
+    mesh = wb.make_mesh("rows=2", explicit=False)
+    step = jax.shard_map(product, mesh=mesh, in_specs=(P("rows"), P()), out_specs=P("rows"))
+    assert wb.autoshard(step, X, X.T).mesh == mesh
+
+
+def test_the_text_calls_the_step_by_its_name_and_says_if_the_work_is_not_split():
+    text = str(wb.autoshard(product, X, X.T, devices=5))
+    assert "jax.jit(product, " in text and "80% of each device's arithmetic repeats" in text
+    text = str(wb.autoshard(lambda x, step: x / step, X, 3, devices=1))
+    assert "jax.eval_shape(step_fn, x, step)" in text and "repeats" not in text
+
+
+def test_what_a_plan_cannot_take_is_explained():
+    for step in (jax.jit(lambda x, n: x * n, static_argnums=1), lambda x, n: x if n else -x, lambda x, n: jnp.ones(n)):
+        with pytest.raises(wb.WorkbenchError, match="traces Python numbers: n. Bind"):
+            wb.autoshard(step, X, 2)
+    rows = jax.device_put(X, NamedSharding(wb.make_mesh("rows=4", explicit=True), P("rows")))
+    with pytest.raises(wb.WorkbenchError, match="the mesh's axes are data"):
+        wb.autoshard(product, rows, X.T, mesh="data=4")
+    with pytest.raises(wb.WorkbenchError, match="in place of reshard"):
+        wb.autoshard(lambda x: jax.sharding.reshard(x, P(None, "rows")), rows)
+
+
 def test_when_nothing_fits_it_says_what_comes_closest():
     chip = wb.Hardware("tiny chip", 1e9, 1e3, 1e9, 1e9)
     with pytest.raises(wb.WorkbenchError, match=r"No sharding fits in the 950 B.*The closest is .*=4.* for state"):

@@ -16,6 +16,7 @@ from workbench.programs.report import Report
 from workbench.units import format_bytes, format_seconds, format_spec
 
 _MOST_NAMES = 8
+_MUCH_REPEATED = 0.25
 _HELPER = """
 def shardings(name, tree):
     def sharding(path, _):
@@ -100,6 +101,7 @@ class Plan:
     unwritten: tuple[str, ...]
     unruled: tuple[str, ...]
     strategy: Strategy
+    function: str
     arguments: tuple[str, ...]
     specs: Mapping[str, NamedSharding]
     is_plain: bool
@@ -156,9 +158,9 @@ class Plan:
         if self.is_plain:
             return [
                 f"in_shardings = [{trees}]",
-                f"out_shardings = shardings('result', jax.eval_shape(step, {arguments}))",
+                f"out_shardings = shardings('result', jax.eval_shape({self.function}, {arguments}))",
                 f"options = dict(out_shardings=out_shardings, donate_argnums={self.donate_argnums})",
-                "sharded_step = jax.jit(step, in_shardings=in_shardings, **options)",
+                f"sharded_step = jax.jit({self.function}, in_shardings=in_shardings, **options)",
             ]
         return [
             *_comment("Place the arrays of the arguments on these, and call the step under its library's own jit."),
@@ -173,6 +175,11 @@ class Plan:
             f"device's {format_bytes(self.capacity)}."
         )
         lines += self._dimensions()
+        if (repeated := self.candidates[0].estimate.repeated) > _MUCH_REPEATED:
+            lines += _comment(
+                f"{repeated:.0%} of each device's arithmetic repeats another's. Dimensions are only split evenly, so "
+                "other sizes or another device count may do better."
+            )
         if self.unruled:
             lines += _comment(f"The compiler has no sharding rule for {', '.join(self.unruled)}, so names end there.")
         lines += [

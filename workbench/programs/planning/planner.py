@@ -42,29 +42,61 @@ def _padded(sharding: NamedSharding, array: Array) -> Spec:
     return spec + ((),) * (len(array.shape) - len(spec))
 
 
+def _terms(program: NamedProgram) -> dict[Array, set[int]]:
+    """Returns the positions of the arguments that flow into each array element by element, outside loops."""
+    terms = collections.defaultdict(set, {array: {at} for at, array in enumerate(program.arguments)})
+    for each in program.operations:
+        for result, operand in itertools.product(each.results, each.operands):
+            if result.family == operand.family:
+                terms[result] |= terms[operand]
+    return terms
+
+
 def _next_values(traced: TracedStep, program: NamedProgram) -> dict[int, int]:
     """Returns, for each array of the state, the position of the result that is its next value.
 
     An argument is state if the results have a run of its shapes, and most of it flows into them element by element.
-    A program with no gradient and no cache has none, since it may be any layer, such as `x + f(x)`.
+    A program with no gradient and no cache has none, since it may be any layer, such as `x + f(x)`. A gradient is
+    no next value, though weights flow into it where the loss has a penalty on them.
     """
     count = len(traced.outputs.arrays)
     pairs = {at: count + number for number, at in enumerate(traced.changed)}
     if not any(each.flops and each.is_backward or each.kind.endswith("update_slice") for each in program.operations):
         return pairs
     kinds = [(aval.shape, aval.dtype) for aval in traced.jaxpr.out_avals[:count]]
+    gradients = {array for each in program.operations if each.is_backward for array in each.results}
+    families = [None if array in gradients else array.family for array in program.results]
+    terms = _terms(program)
     roots = traced.inputs.roots
+
+    def flows(at: int, result: int) -> bool:
+        return program.arguments[at].family == families[result]
+
+    def reaches(at: int, result: int) -> bool:
+        return at in terms[program.results[result]]
+
+    def mostly(holds: Callable[[int, int], bool], run: dict[int, int]) -> bool:
+        return sum(program.arguments[at].bytes * (1 if holds(at, run[at]) else -1) for at in run) >= 0
+
+    choices = []
     for _, group in itertools.groupby(range(len(roots)), roots.__getitem__):
         own = list(group)
         wanted = [(traced.shapes[at].shape, traced.shapes[at].dtype) for at in own]
-        for first in (first for first in range(count) if kinds[first : first + len(own)] == wanted):
-            matched = dict(zip(own, range(first, count)))
-            flowing = [at for at in own if program.arguments[at].family == program.results[matched[at]].family]
-            flowing_bytes, all_bytes = (sum(program.arguments[at].bytes for at in each) for each in (flowing, own))
-            if 2 * flowing_bytes >= all_bytes and set(matched.values()).isdisjoint(pairs.values()):
-                pairs |= matched
-                break
+        runs = [dict(zip(own, range(at, count))) for at in range(count) if kinds[at : at + len(own)] == wanted]
+        related = [run for run in runs if mostly(flows, run)]
+        reached = [run for run in related if mostly(reaches, run)]
+        choices.append(reached or related)
+    for runs in sorted(choices, key=len):  # weights also flow into their average, which flows only into itself
+        pairs |= next((run for run in runs if set(run.values()).isdisjoint(pairs.values())), {})
     return pairs
+
+
+def _name_to_call(fn: Any, arguments: Sequence[str]) -> str:
+    """Returns the step's name in its module, or else a stand-in. A wrapper such as `jax.grad(f)` only borrows one."""
+    name = getattr(fn, "__name__", "")
+    is_its_own = getattr(inspect.unwrap(fn), "__globals__", {}).get(name) is fn
+    name = name if is_its_own else "step"
+    return f"{name}_fn" if name in arguments else name
 
 
 def _name_with_sites(traced: TracedStep, mesh: Mesh, paths: Sequence[str]) -> NamedProgram:
@@ -226,6 +258,7 @@ class Planner:
             unwritten=tuple(sorted({site.where for site in constraints if not site.expression} - {""})),
             unruled=self._unruled(),
             strategy=strategy,
+            function=_name_to_call(self._fn, self._names),
             arguments=tuple(self._names),
             specs=dict(zip([*self._paths, *traced.outputs.paths("result")], inputs + outputs)),
             is_plain=traced.is_plain,

@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
-from workbench.arguments import check_function, check_whole
+from workbench.arguments import check_function, check_whole, is_array
 from workbench.devices import compile_only, runtime
 from workbench.devices.hardware import CHIPS, chip_name, chip_of, find_hardware
 from workbench.errors import WorkbenchError
 from workbench.programs import stages
+from workbench.programs.audit import spec_of
 from workbench.programs.planning import traced as tracing
 from workbench.programs.planning.costs import Estimate
 from workbench.programs.planning.plan import Candidate, Plan
@@ -112,13 +113,49 @@ def _own_mesh(args: tuple[Any, ...], devices: Any, mesh: Any, hardware: str | No
 
 
 def _mesh_inside(jaxpr: Any) -> Mesh | None:
-    """Returns the mesh of a constraint or a `jax.jit` within a step."""
+    """Returns the mesh of a constraint, a `shard_map` or a `jax.jit` within a step."""
     for equation in jaxpr.eqns:
+        if isinstance(own := equation.params.get("mesh"), Mesh):
+            return with_auto_axes(own)
         named = [equation.params.get("sharding"), *equation.params.get("in_shardings", ())]
         inner = (each for *_, each in inner_jaxprs(equation))
         if found := stages.mesh_of(named) or next(filter(None, map(_mesh_inside, inner)), None):
             return with_auto_axes(found)
     return None
+
+
+def _unplaced(leaf: Any) -> Any:
+    """Returns only the shape of an array that is whole on every device."""
+    sharding = getattr(leaf, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or any(sharding.spec) or "host" in str(sharding.memory_kind):
+        return leaf
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=leaf.weak_type)
+
+
+def _traced(step: Any, args: tuple[Any, ...], names: Sequence[str], mesh: Mesh | None) -> TracedStep:
+    """Traces a step, and explains the failures that come from how a plan traces it."""
+    try:
+        return TracedStep(step, args, mesh)
+    except (TypeError, ValueError) as error:
+        said = str(error).partition("\n")[0]
+        if "AxisType.Auto" in said:
+            advice = "A plan's axes are Auto, so write with_sharding_constraint in place of reshard or out_sharding."
+            raise WorkbenchError(f"{advice} JAX said: {said}") from error
+        inputs = tracing.Leaves(args)
+        numbers = [path for path, leaf in zip(inputs.paths(names), inputs.arrays) if not is_array(leaf)]
+        if numbers and (isinstance(error, jax.errors.JAXTypeError) or re.search("static arg|concrete value", said)):
+            advice = f"A plan traces Python numbers: {', '.join(numbers)}. Bind any static one with a lambda."
+            raise WorkbenchError(f"{advice} JAX said: {said}") from error
+        raise
+
+
+def _check_axes(traced: TracedStep, mesh: Mesh) -> None:
+    for sharding in filter(None, traced.given + traced.given_results):
+        if not {axis for axes in spec_of(sharding) or () for axis in axes} <= set(mesh.axis_names):
+            raise WorkbenchError(
+                f"The step has the spec {sharding.spec}, which a plan keeps, but the mesh's axes are "
+                f"{', '.join(mesh.axis_names)}. Leave out `mesh`, or pass shapes without shardings."
+            )
 
 
 def _does_not_fit(plan: Plan, capacity: float) -> WorkbenchError:
@@ -169,14 +206,17 @@ def autoshard(step: Any, *args: Any, devices: Any = None, mesh: Any = None, hard
     fixed = _own_mesh(args, devices, mesh, absent)
     if absent and not fixed:
         devices = check_whole("With `hardware`, devices", devices)
+    if not jax.sharding.get_mesh().empty:  # every new array is then replicated, though nobody chose that
+        args = jax.tree.map(_unplaced, args)
     with jax.set_mesh(None):
-        traced = TracedStep(step, args, fixed)
+        traced = _traced(step, args, names, fixed)
         fixed = fixed or _mesh_inside(traced.jaxpr)
         chosen = None if fixed and devices is None else make_mesh("all=-1", devices, False, absent)
         if fixed and chosen and fixed.size != chosen.size:
             raise WorkbenchError(f"The step's shardings are on {fixed.size} devices, and `devices` is {chosen.size}.")
         first = fixed or chosen
         assert first
+        _check_axes(traced, first)
         if not traced.shapes or not traced.jaxpr.out_avals:
             raise WorkbenchError("A step to plan must take some arrays, and return or change some.")
         device = runtime.target_of(first)

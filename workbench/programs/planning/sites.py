@@ -39,8 +39,10 @@ class Expression(NamedTuple):
 
     @property
     def text(self) -> str:
-        """The expression on one line, or "" if its source is not at hand."""
+        """The expression on one line, or its columns if its source is not at hand, as in a REPL."""
         lines = [linecache.getline(self.file, number).encode() for number in range(self.line, self.end_line + 1)]
+        if not any(lines):
+            return f"<columns {self.column + 1} to {self.end_column}>"
         lines[-1] = lines[-1][: self.end_column]
         try:
             return ast.unparse(ast.parse(f"({textwrap.dedent(b''.join(lines)[self.column :].decode())})", mode="eval"))

@@ -13,15 +13,11 @@ from workbench.arguments import is_array
 from workbench.errors import WorkbenchError, WrongType
 from workbench.programs.planning.sites import Body, Site
 from workbench.programs.source_lines import entrance
+from workbench.programs.stages import is_variable
 
 
 def _is_equinox(value: Any) -> bool:
     return any(kind.__module__.startswith("equinox.") for kind in type(value).__mro__)
-
-
-def _is_variable(value: Any) -> bool:
-    """Returns whether a value is one of NNX's variables, which a step changes in place."""
-    return hasattr(value, "set_raw_value") and not isinstance(value, type)
 
 
 class Leaves:
@@ -123,7 +119,7 @@ class TracedStep:
         result = fn(*args)
         self.outputs = Leaves(result)
         after: list[Any] = []
-        if any(map(_is_variable, jax.tree.leaves(args, _is_variable))):
+        if any(map(is_variable, jax.tree.leaves(args, is_variable))):
             after = Leaves(args).arrays
             if len(after) != len(arrays):
                 raise WorkbenchError("The step adds or removes variables of its arguments. Have it return those.")
@@ -147,10 +143,16 @@ def with_constraints(
     """Returns a function that takes the step's arguments, and gives its trace and its arrays. It must be traced."""
 
     def run(args: tuple[Any, ...]) -> tuple[TracedStep, list[Any]]:
+        arrays = Leaves(args).arrays
+        if any(jax.typeof(array).sharding.mesh.explicit_axes for array in arrays):
+            raise WorkbenchError(
+                "An argument is on a mesh with Explicit axes, and a plan's are Auto. Place the arguments with "
+                "jax.device_put(args, plan.in_shardings)."
+            )
         traced = first if first.is_reusable else TracedStep(fn, args, mesh)
         if [len(site.shape) for site in traced.sites] != [len(site.shape) for site in first.sites]:
             raise WorkbenchError("With these arguments the step is another program than was planned. Plan it again.")
-        return traced, traced.constrained(shardings)(*Leaves(args).arrays)
+        return traced, traced.constrained(shardings)(*arrays)
 
     return run
 
@@ -186,7 +188,7 @@ class StepWithObjects:
         for at, array in zip(first.changed, results[count:]):
             arrays[at] = array
         updated = first.inputs.with_arrays(arrays)
-        for old, new in zip(*(jax.tree.leaves(tree, _is_variable) for tree in (args, updated))):
-            if _is_variable(old):
+        for old, new in zip(*(jax.tree.leaves(tree, is_variable) for tree in (args, updated))):
+            if is_variable(old):
                 old.set_raw_value(new.get_raw_value())
         return first.outputs.with_arrays(results[:count])
