@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from legibility import assert_legible
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import workbench as wb
@@ -100,6 +101,31 @@ def test_any_metric_is_drawn_for_one_run_or_several(create):
     assert {axes.get_title("left") for axes in wb.show(runs["second"], "costly").axes} >= {"long", "table"}
     with pytest.raises(wb.WorkbenchError, match="no metric 'costy'.*'costly'"):
         wb.show(list(runs.values()), "costy")
+
+
+def with_rows(run, *rows):
+    run.files.metrics.rewrite([{"step": step, "loss": 1.0} | row for step, row in enumerate(rows, 1)])
+    return run
+
+
+@pytest.mark.parametrize("shape", [(), (2,), (12,)])
+def test_a_logarithmic_scale_has_plain_numbers(create, shape):
+    run = with_rows(create(), *({"size": np.full(shape, size).tolist()} for size in (0.002, 0.002, 0.09)))
+    assert {"0.003", "0.01", "0.03"} <= set(assert_legible(wb.show(run, "size")))
+
+
+def test_a_figure_says_what_it_leaves_out_and_its_legend_fits_each_panel(create):
+    runs = {
+        "short": with_rows(create("short"), {"size": 1}, {"size": [1, 2], "none": []}),
+        "long": with_rows(create("long"), {"size": [1, 2, 3]}),
+        "other": with_rows(create("other"), {}),
+    }
+    figure = wb.show(runs, "size")
+    short, long = ([line.get_color() for line in axes.lines] for axes in figure.axes)
+    np.testing.assert_array_equal(short, long[:2])
+    assert "no such column: other" in figure.get_supxlabel() and "another shape" in figure.get_supxlabel()
+    with pytest.raises(wb.WorkbenchError, match="'none' is an empty array"):
+        wb.show(runs, "none")
 
 
 @pytest.mark.parametrize(

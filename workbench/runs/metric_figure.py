@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.colors import LogNorm, Normalize
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from workbench.display import style
 from workbench.display.style import Figure, new_figure
@@ -23,11 +23,16 @@ _LOG_RANGE = 30  # values that span a larger ratio get a logarithmic scale
 
 
 class Series(NamedTuple):
-    """A run's metric, as `[steps, entries]`, and the shape that it has in one step."""
+    """A run's metric, as `[steps, entries]`, and the shape that it has in one step.
+
+    Attributes:
+      is_whole: Whether it had that shape in all the steps.
+    """
 
     steps: np.ndarray
     values: np.ndarray
     shape: tuple[int, ...]
+    is_whole: bool
 
 
 def _series(rows: list[dict[str, Any]], name: str) -> Series | None:
@@ -37,7 +42,9 @@ def _series(rows: list[dict[str, Any]], name: str) -> Series | None:
         return None
     shape = taken[-1][1].shape
     steps, values = zip(*((step, value.ravel()) for step, value in taken if value.shape == shape))
-    return Series(thin_by_means(np.array(steps, float)), thin_by_means(np.stack(values)), shape)
+    return Series(
+        thin_by_means(np.array(steps, float)), thin_by_means(np.stack(values)), shape, len(steps) == len(taken)
+    )
 
 
 def _find(runs: Mapping[str, Run], name: str) -> dict[str, dict[str, Series]]:
@@ -50,8 +57,10 @@ def _find(runs: Mapping[str, Run], name: str) -> dict[str, dict[str, Series]]:
     for column in [name] if name in known else [column for column in known if column.startswith(f"{name}/")]:
         if by_run := {label: series for label in runs if (series := _series(rows[label], column))}:
             found[column] = by_run
+    if not found and name in known:
+        raise WorkbenchError(f"The metric {name!r} is an empty array, so there is nothing to draw.")
     if not found:
-        trees = [column.partition("/")[0] for column in known]
+        trees = [column[:at] for column in known for at, letter in enumerate(column) if letter == "/"]
         raise WorkbenchError(f"There is no metric {name!r} to draw. {suggest(name, [*trees, *known])}")
     return found
 
@@ -66,8 +75,18 @@ def _scale(by_run: Mapping[str, Series]) -> Normalize:
     return Normalize(values.min(), values.max()) if values.size else Normalize(0, 1)
 
 
+def _set_ticks(axis: Any, scale: Normalize) -> None:
+    """Gives a logarithmic axis plain numbers. Matplotlib's own are formulas, which our style does not parse."""
+    if isinstance(scale, LogNorm):
+        least, most = np.asarray(scale.inverse([0, 1]))
+        axis.set_major_locator(LogLocator(subs=(1, 3) if most < 1000 * least else (1,)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(NullFormatter())
+
+
 def _set_range(axes: Any, scale: Normalize) -> None:
     axes.set_yscale("log" if isinstance(scale, LogNorm) else "linear")
+    _set_ticks(axes.yaxis, scale)
     axes.update_datalim([(0, scale.vmin), (0, scale.vmax)], updatex=False)
     axes.autoscale_view()
 
@@ -82,10 +101,17 @@ def _draw_scalars(axes: Any, by_run: Mapping[str, Series], labels: list[str]) ->
         )
 
 
-def _draw_entries(axes: Any, series: Series) -> None:
-    colors = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, series.values.shape[1]))
-    for index, values, color in zip(np.ndindex(series.shape), series.values.T, colors):
-        marker = "o" if len(series.steps) < 30 else ""
+def _entry_colors(found: Mapping[str, Mapping[str, Series]]) -> dict[tuple[int, ...], Any]:
+    """Returns a colour for each entry that is drawn as a line. All panels share them, as they share the legend."""
+    shapes = {series.shape for by_run in found.values() for series in by_run.values()}
+    entries = sorted({index for shape in shapes if math.prod(shape) <= MAX_LINES for index in np.ndindex(shape)})
+    return dict(zip(entries, matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(entries)))))
+
+
+def _draw_entries(axes: Any, series: Series, colors: Mapping[tuple[int, ...], Any]) -> None:
+    marker = "o" if len(series.steps) < 30 else ""
+    for index, values in zip(np.ndindex(series.shape), series.values.T):
+        color = colors[index]
         axes.plot(series.steps, values, color=color, marker=marker, ms=2, linewidth=1.2, label=f"entry {list(index)}")
 
 
@@ -101,7 +127,18 @@ def _draw_heat_map(axes: Any, series: Series, scale: Normalize) -> None:
         axes.hlines(np.arange(bands - 1) + 0.5, *step_edges[[0, -1]], color="white", linewidth=1)
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     axes.set_ylabel("entry" if len(series.shape) == 1 else f"row of {' × '.join(map(str, series.shape))}")
-    axes.figure.colorbar(picture, ax=axes, pad=0.02)
+    _set_ticks(axes.figure.colorbar(picture, ax=axes, pad=0.02).ax.yaxis, scale)
+
+
+def _omissions(runs: Mapping[str, Run], found: Mapping[str, Mapping[str, Series]]) -> list[str]:
+    """Returns notes on the runs and the steps that are not drawn."""
+    drawn = [each for by_run in found.values() for each in by_run.items()]
+    notes = []
+    if absent := [label for label in runs if label not in dict(drawn)]:
+        notes.append(f"It leaves out runs that have no such column: {shorten(', '.join(absent), 120)}.")
+    if not all(series.is_whole for _, series in drawn):
+        notes.append("It leaves out earlier steps, in which the metric had another shape.")
+    return notes
 
 
 def draw_metric(runs: Mapping[str, Run], name: str) -> Figure:
@@ -111,7 +148,10 @@ def draw_metric(runs: Mapping[str, Run], name: str) -> Figure:
     for column, by_run in found.items():
         is_scalar = not any(series.shape for series in by_run.values())
         panels += [(column, None)] if is_scalar else [(column, label) for label in by_run]
-    notes = [f"It shows {MAX_PANELS} of {len(panels)} panels. Name a part of the tree."] * (len(panels) > MAX_PANELS)
+    notes = _omissions(runs, found)
+    if len(panels) > MAX_PANELS:
+        notes.append(f"It shows {MAX_PANELS} of {len(panels)} panels. Name a part of the tree.")
+    colors = _entry_colors(found)
     panels = panels[:MAX_PANELS]
     columns = min(len(panels), _COLUMNS)
     rows = math.ceil(len(panels) / columns)
@@ -124,7 +164,7 @@ def draw_metric(runs: Mapping[str, Run], name: str) -> Figure:
             if label is None:
                 _draw_scalars(axes, found[column], list(runs))
             elif (series := found[column][label]).values.shape[1] <= MAX_LINES:
-                _draw_entries(axes, series)
+                _draw_entries(axes, series, colors)
             else:
                 _draw_heat_map(axes, series, scale)
             if axes.lines:
