@@ -89,6 +89,9 @@ def shown(run):
         (chats.SHORT, SHAREGPT, f"s:!<stop>u:?<stop>a:⟦{json.dumps(CALL)}<stop>⟧t:7<stop>a:⟦7.<stop>⟧"),
         (chats.SHORT, ALPACA | {"history": [["1", "2"]]}, "s:!<stop>u:1<stop>a:⟦2<stop>⟧u:Add\n2 2<stop>a:⟦4<stop>⟧"),
         (None, ALPACA, "<go>!\nAdd\n2 2\n⟦4<stop>⟧"),
+        (chats.SHORT, ALPACA | {"input": float("nan"), "system": float("nan")}, "u:Add<stop>a:⟦4<stop>⟧"),
+        (chats.SHORT, ALPACA | {"output": {"é": None}}, 's:!<stop>u:Add\n2 2<stop>a:⟦{"é": null}<stop>⟧'),
+        (chats.SHORT, {"text": None, "messages": chats.turns("?", "!")}, "u:?<stop>a:⟦!<stop>⟧"),
     ],
     ids=[
         "llama3",
@@ -109,6 +112,9 @@ def shown(run):
         "the same for a template without tools",
         "Alpaca",
         "Alpaca without a template",
+        "pandas' missing values",
+        "an object as the output",
+        "a text field that is null",
     ],
 )
 def test_only_answers_are_scored(tmp_path, template, record, expected):

@@ -108,6 +108,11 @@ def test_records_give_their_texts_whatever_the_name(tmp_path, name, content):
         ("a.npz", written(zipped), "ZIP archive"),
         ("a.csv", table(TEXTS), r"no field 'text'.*\['id', 'body'\]"),
         ("a.csv", "text\none, two\n", "line 2, has more cells"),
+        ("a.csv", "text,Text,text\none,two,three\n", "several columns named 'text'"),
+        ("a.csv", "text\ncafé\n".encode("cp1252"), "not UTF-8 text, at .*caf.*Save it as UTF-8"),
+        ("a.csv", "text\none\n".encode("utf-16"), "Save it as UTF-8"),
+        ("a.tsv", "id\ttext\n" + "1\tA line\nand the next\n" * 40, "50% of the data .* fewer cells"),
+        ("a.tsv", "instruction\toutput\n" + "Say\tA line\nand the next\n" * 40, "50% of the data .* fewer cells"),
         ("a.tsv", 'id\ttext\n1\t"Yes\n2\tNo\n3\tMaybe"\n', "line 4, ends a quoted cell"),
         ("a.jsonl", '{"text": "cut \\ud83d"}', "line 1, .*half of a surrogate pair"),
         ("a.jsonl", '{"messages": ' + "[" * 10**5 + "]" * 10**5 + "}", "limit of 100 levels"),
@@ -170,9 +175,10 @@ def test_megatrons_index_gives_the_type_of_its_tokens(tmp_path):
         create(tmp_path / "other", tokens, dtype="uint16")
 
 
-@pytest.mark.parametrize("name, encode", [("a.jsonl", lambda found: json_lines(found, "body")), ("a.parquet", parquet)])
-def test_null_and_empty_texts_are_dropped_and_counted(tmp_path, name, encode):
-    run = create(tmp_path / "run", write(tmp_path / name, encode([None, *TEXTS, ""])), field="body")
+@pytest.mark.parametrize("name, null", [("a.jsonl", None), ("a.jsonl", np.nan), ("a.parquet", None)])
+def test_null_and_empty_texts_are_dropped_and_counted(tmp_path, name, null):
+    encode = parquet if name == "a.parquet" else lambda found: json_lines(found, "body")
+    run = create(tmp_path / "run", write(tmp_path / name, encode([null, *TEXTS, ""])), field="body")
     assert left_out(run) == {"It is empty or null.": 2}
     assert tokens_of(run)[0] == as_bytes(TEXTS)
 

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import csv
 import functools
+import io
 import re
 from pathlib import Path
 
@@ -89,9 +90,10 @@ def has_records(path: Path, field: str) -> bool:
     return any(documents.is_readable(first, field) for first in _first_objects(_first_bytes(path)[0])[:1])
 
 
-def _find_header(path: Path, start: bytes, field: str) -> dict:
+def _find_header(path: Path, field: str) -> dict:
     """Returns a table's separator, and how many lines stand above its header: titles, comments or Excel's `sep=`."""
-    lines = re.split("\r\n|\r|\n", start.decode("utf-8-sig", "replace"))[:_LINES_ABOVE_A_HEADER]
+    with documents.opened(path) as (_, stream), io.TextIOWrapper(stream, "utf-8-sig") as text:
+        lines = text.read(_SNIFFED_BYTES).split("\n")[:_LINES_ABOVE_A_HEADER]
     separators = "\t,;" if ".tsv" in path.name.lower() else ",\t;"
     widest: list[str] = []
     for number, line in enumerate(lines):
@@ -138,7 +140,7 @@ def identify(key: str, path: Path, named: Kind, data: DataConfig) -> DataFile:
     if kind == "tokens":
         shard = shards.describe(path, data.dtype)
         return file.model_copy(update={"skip": shard.offset, "dtype": shard.dtype.str, "tokens": shard.length})
-    return file.model_copy(update=_find_header(path, start, data.field)) if kind == "csv" else file
+    return file.model_copy(update=_find_header(path, data.field)) if kind == "csv" else file
 
 
 def whole_checksum(file: DataFile) -> str:

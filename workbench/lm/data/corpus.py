@@ -52,6 +52,12 @@ class Remark(NamedTuple):
     is_templated: bool = False
 
 
+FRAGMENT = Remark(
+    dropped="Its row has fewer cells than the header has names.",
+    advice="Put double quotes around a cell with a line break in it, or give each row all of its cells.",
+)
+
+
 def note_unread(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(f"The field `{name:.60}` is not read." for name in names[:_NAMED_FIELDS])
 

@@ -11,7 +11,7 @@ from workbench.errors import WorkbenchError
 from workbench.lm.data.chat.messages import NOT_UNICODE, Completion, Conversation, is_unicode, read_example
 from workbench.lm.data.chat.omissions import find_omissions
 from workbench.lm.data.chat.template import ChatTemplate, default_source
-from workbench.lm.data.corpus import Remark, note_unread
+from workbench.lm.data.corpus import FRAGMENT, Remark, note_unread
 from workbench.lm.data.text import streaming
 from workbench.lm.data.text.documents import Reader, Record
 from workbench.lm.data.text.encoders import Encoder, HuggingFace
@@ -126,7 +126,7 @@ class ExampleEncoder:
         try:
             example, used = read_example(record.fields, field)
             if example is None:
-                return _NO_TOKENS, _NO_ANSWER, 0.0
+                return _NO_TOKENS, FRAGMENT if record.is_fragment else _NO_ANSWER, 0.0
             if isinstance(example, Conversation) and example.is_instruction and not self.has_template:
                 *asked, answer = (message["content"] for message in example.messages)
                 example, used = Completion("".join(f"{text}\n" for text in asked), answer), used - {"tools"}

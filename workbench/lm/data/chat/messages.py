@@ -145,9 +145,15 @@ def lacks_an_answer(message: Message) -> bool:
     return message["content"] is None and not message.get("tool_calls")
 
 
+def _as_text(value: Any) -> str:
+    """Returns a list or an object as JSON, in which it was written, and not as Python's repr."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
 def _alpaca_turns(fields: dict[str, Any]) -> list[Message]:
-    question = "\n".join(str(fields[key]) for key in ("instruction", "input") if fields.get(key) not in (None, ""))
-    pairs = [*parsed("history", fields.get("history") or []), [question, str(fields["output"])]]
+    asked = [fields[key] for key in ("instruction", "input") if fields.get(key) not in (None, "")]
+    question = "\n".join(map(_as_text, asked))
+    pairs = [*parsed("history", fields.get("history") or []), [question, _as_text(fields["output"])]]
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise WorkbenchError("Alpaca's `history` is a list of pairs of a question and its answer.")
     return [{"role": role, "content": text} for pair in pairs for role, text in zip(("user", "assistant"), pair)]
@@ -157,7 +163,7 @@ def read_example(fields: Any, field: str) -> tuple[Conversation | Completion | N
     """Returns a record's example, or None if it has no answer, and the names of the fields that went into it."""
     if not isinstance(fields, dict) or field not in fields and not (field == USUAL_FIELD and has_example(fields)):
         raise WorkbenchError(f"The first record is a conversation or a prompt, but this is {fields!r:.60}.")
-    keys = [field] if field in fields else _ANSWERS
+    keys = [field, *_ANSWERS] if field == USUAL_FIELD else [field]
     if not (key := next((key for key in keys if fields.get(key) not in (None, "", [])), None)):
         return None, set(fields)
     prompt, rest = fields.get("prompt"), fields[key]

@@ -35,7 +35,7 @@ from workbench.lm.data.text.encoders import Encoder, HuggingFace, alphabet_of, i
 from workbench.lm.downloads import cache_folder
 from workbench.lm.record import DataFile
 
-_VERSION = 2  # of how records become tokens
+_VERSION = 3  # of how records become tokens
 SMALL_BYTES = 8 << 20
 SAVE_SECONDS = 5.0
 _SETTLED_SECONDS = 2.0  # a file that is newer could change again, and keep its times

@@ -22,15 +22,22 @@ MAX_RECORD_BYTES = 1 << 28
 MAX_LIST_BYTES = 1 << 30
 _BLOCK = 1 << 20
 _PARQUET_ROWS = 128
+_AS_UTF8 = "Save it as UTF-8, or leave it out."
+_JSON = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))  # pandas' missing value
 
 
 class Record(NamedTuple):
-    """A line, a row or a sample. `unit` says which, for an error's message."""
+    """A line, a row or a sample. `unit` says which, for an error's message.
+
+    Attributes:
+      is_fragment: Whether it is a table's row that lacks cells, as the rest of a cell with a bare line break does.
+    """
 
     fields: Any
     path: str
     unit: str
     number: int
+    is_fragment: bool = False
 
     @property
     def where(self) -> str:
@@ -47,6 +54,9 @@ def opened(path: str | Path) -> Iterator[tuple[IO[bytes], Any]]:
             yield raw, stream
     except (WorkbenchError, MemoryError):
         raise
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end + 20]
+        raise WorkbenchError(f"{path} is not UTF-8 text, at {near!r}. {_AS_UTF8}") from None
     except Exception as error:  # each decompressor, and Arrow, has errors of its own
         raise WorkbenchError(f"Cannot read {path}: {error}") from None
 
@@ -89,16 +99,11 @@ class Reader:
 
     def blocks(self) -> Iterator[str]:
         """Yields UTF-8 text without a byte-order mark, and with every line ending as LF."""
-        advice = "Save it as UTF-8, or leave it out."
         with opened(self._path) as (self._raw, stream), io.TextIOWrapper(stream, "utf-8-sig") as text:
-            try:
-                while block := text.read(_BLOCK):
-                    if "\0" in block:
-                        raise WorkbenchError(f"{self._path} holds NUL bytes, so it is binary or UTF-16. {advice}")
-                    yield block
-            except UnicodeDecodeError as error:
-                near = error.object[max(0, error.start - 20) : error.end + 20]
-                raise WorkbenchError(f"{self._path} is not UTF-8 text, at {near!r}. {advice}") from None
+            while block := text.read(_BLOCK):
+                if "\0" in block:
+                    raise WorkbenchError(f"{self._path} holds NUL bytes, so it is binary or UTF-16. {_AS_UTF8}")
+                yield block
 
     def records(self) -> Generator[Record, None, None]:
         """Yields each record. A field that cannot be part of a document or an example may be given as None."""
@@ -117,7 +122,7 @@ class Reader:
 
     def _parse(self, text: bytes, line: int) -> Any:
         try:
-            return json.loads(text.decode().removeprefix("\ufeff").rstrip())
+            return _JSON.decode(text.decode().removeprefix("\ufeff").rstrip())
         except RecursionError:
             raise WorkbenchError(f"{self._path}, line {line}, cannot be used. {messages.TOO_DEEP}") from None
         except json.JSONDecodeError as error:
@@ -167,14 +172,18 @@ class Reader:
         lines = itertools.islice(self._lines(io.TextIOWrapper(stream, "utf-8-sig")), self._file.skip, None)
         rows = csv.reader(lines, delimiter=separator, strict=True)
         names = column_names(next(rows, ()), self._field)
+        read = [self._field] if self._field in names else messages.FIELDS
+        repeated = [(at, name) for at, name in enumerate(names) if name in read and name in names[at + 1 :]]
         advice = f"Put double quotes around a cell with {separator!r} or a quote in it, and double its own quotes."
         try:
             for row in filter(None, rows):
-                record = Record(
-                    dict(itertools.zip_longest(names, row)), self._path, "line", self._file.skip + rows.line_num
-                )
+                fields = dict(itertools.zip_longest(names, row))
+                is_fragment = len(row) < len(names) and any(map(str.strip, row))
+                record = Record(fields, self._path, "line", self._file.skip + rows.line_num, is_fragment)
                 if len(row) > len(names):
                     raise WorkbenchError(f"{record.where} has more cells than the header has names. {advice}")
+                if lost := [name for at, name in repeated if any(row[at : at + 1]) and row[at] != fields[name]]:
+                    raise WorkbenchError(f"{record.where} differs in several columns named {lost[0]!r}. Rename one.")
                 if separator == "\t" and _could_be_several(row):
                     raise WorkbenchError(
                         f"{record.where} ends a quoted cell whose lines could also be records of their own, since "
@@ -229,10 +238,13 @@ def holds_examples(file: DataFile, field: str) -> bool | None:
     """Returns whether a file's records are examples as opposed to documents, or None if it shows neither."""
     if file.kind in ("text", "tokens"):
         return False if file.size else None
+    without_text = None  # a table that was merged from several gives each record all their fields
     with contextlib.closing(Reader(file, field).records()) as records:
         for fields in (record.fields for record in records if isinstance(record.fields, dict)):
             if field not in fields:
                 return is_readable(fields, field)
             if fields[field]:
                 return messages.is_conversation(fields[field])
-    return None
+            if is_readable([name for name in fields if fields[name]], field):
+                without_text = True
+    return without_text

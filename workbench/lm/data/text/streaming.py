@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from workbench.lm.data.corpus import Remark, note_unread
+from workbench.lm.data.corpus import FRAGMENT, Remark, note_unread
 from workbench.lm.data.text.documents import Reader, text_of
 from workbench.lm.data.text.encoders import Encoder, HuggingFace, Piece
 from workbench.lm.record import DataFile
@@ -98,7 +98,7 @@ def _pieces(file: DataFile, reader: Reader, field: str, as_lines: bool) -> Itera
     for record in reader.records():
         if (text := text_of(record, field)) and as_lines and not text.endswith("\n"):
             text += "\n"
-        remark = _remark_on(tuple(record.fields), field) if text else _EMPTY
+        remark = _remark_on(tuple(record.fields), field) if text else FRAGMENT if record.is_fragment else _EMPTY
         if len(text) <= PIECE_CHARACTERS:
             yield text, None, remark
         else:
