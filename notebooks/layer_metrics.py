@@ -27,7 +27,7 @@ def root_mean_square(matrices):
 
 def relative_singular_values(matrices):
     """Returns 32 of each matrix's singular values, evenly spaced from the largest down, as shares of the largest."""
-    values = jnp.linalg.svd(matrices, compute_uv=False)
+    values = jax.lax.map(jnp.linalg.svdvals, matrices)  # a batched SVD can hang on CPU under jax 0.10.2
     chosen = np.linspace(0, values.shape[1] - 1, 32).round().astype(int)
     return values[:, chosen] / jnp.maximum(values[:, :1], 1e-30)
 

@@ -109,6 +109,21 @@ def test_a_wrong_ring_is_named_by_its_result():
     assert finding.where.endswith(*lines(ring, "ring")) and "The result of this line" in finding.message, finding
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_labels_that_are_floats_stay_exact(dtype):
+    def build(combine):
+        def loss(logits, labels):
+            return combine((logits * (labels[:, None] == jnp.arange(8))).sum(), "x")
+
+        logits, labels = jnp.linspace(1, 2, 128, dtype=dtype).reshape(16, 8), (jnp.arange(16) % 8).astype(dtype)
+        return lambda mesh: (jax.shard_map(loss, in_specs=P("x"), out_specs=P()), logits, labels)
+
+    (finding,) = wb.verify(build(lax.pmean), ["x=4"])
+    assert "4 times too small" in finding.message
+    found = wb.verify(build(lax.psum), ["x=4"])
+    assert found == [] and not found.unchecked
+
+
 def test_a_small_error_in_float32_is_found_and_the_same_in_bfloat16_is_rounding():
     def build(dtype):
         def scaled(w, x):
@@ -211,7 +226,7 @@ EXAMPLES = [
     *(("tiny", {"optimizer.factory": f"{name}.py:build"}) for name in OPTIMIZERS),
     *(("tiny", {"model.factory": name}) for name in ("small_gpt.py:GPT", "mixture_of_experts.py:build")),
     ("tiny", {"train.task": "spirals.py:build"}),
-    ("tiny", {"train.metrics": "layer_metrics.py:spectra", "train.metrics_every": 3}),
+    ("tiny", {"train.metrics": "layer_metrics.py:spectra"}),
 ]
 
 

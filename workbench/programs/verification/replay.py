@@ -23,7 +23,7 @@ class Node:
     Attributes:
       key: Is equal for the same value in the same program on another mesh.
       axes: The mesh axes along which each device has its own value, inside a `shard_map`.
-      is_inexact: Whether rounding may change it. It is a float from a sum, or from an array that is no mask.
+      is_inexact: Whether rounding may change it. It is a float from a sum, or from an array that has fractions.
       is_position: Whether it is a scalar that derives from `axis_index`, and so is meant to differ from one device's.
       number, loop: Its position in the program, and that of the outermost loop around it, or else its own.
     """
@@ -44,9 +44,10 @@ def is_float(value: Any) -> bool:
     return jnp.issubdtype(value.dtype, jnp.inexact)
 
 
-def is_mask(array: Any) -> bool:
+def is_whole_numbers(array: Any) -> bool:
+    """Masks and labels are often floats, and are exact all the same."""
     values = np.asarray(array)
-    return bool(((values == 0) | (values == 1)).all())
+    return bool((values == np.round(values.real)).all())
 
 
 def _traceback(equation: Any) -> Traceback:
@@ -56,7 +57,8 @@ def _traceback(equation: Any) -> Traceback:
 
 
 def _captured(value: Any) -> tuple[Any, Node]:
-    return value, Node(is_inexact=bool(getattr(value, "ndim", 0)) and is_float(value) and not is_mask(value))
+    is_array = bool(getattr(value, "ndim", 0))
+    return value, Node(is_inexact=is_array and is_float(value) and not is_whole_numbers(value))
 
 
 Traced = list[tuple[Any, Node]]

@@ -12,7 +12,7 @@ from jax.extend import core
 from jax.sharding import Mesh
 
 from workbench.programs.planning.traced import TracedStep, argument_names
-from workbench.programs.verification.replay import Node, Replay, Traced, is_float, is_mask
+from workbench.programs.verification.replay import Node, Replay, Traced, is_float, is_whole_numbers
 
 _ROUNDS = frozenset(
     ("add", "add_any", "sub", "mul", "div", "convert_element_type", "argument")
@@ -95,10 +95,11 @@ class Trial:
 
     def replay(self, visit: Callable[[Any, Node], Any], arrays: Sequence[Any], locates: bool = False) -> Traced:
         """The visitor sees the arguments too."""
-        nodes = [Node("argument", is_inexact=is_float(x) and not is_mask(own)) for x, own in zip(arrays, self.inputs)]
-        return Replay(visit, locates).run(
-            self._traced.jaxpr, [(visit(x, node), node) for x, node in zip(arrays, nodes)]
-        )
+        inputs = []
+        for array, given in zip(arrays, self.inputs):
+            node = Node("argument", is_inexact=is_float(array) and not is_whole_numbers(given))
+            inputs.append((visit(array, node), node))
+        return Replay(visit, locates).run(self._traced.jaxpr, inputs)
 
     @functools.cached_property
     def _disturbed(self) -> Any:
