@@ -67,14 +67,14 @@ def test_one_device_and_a_loop_of_unknown_length_are_not_called_checked():
     assert "counts for one pass" in repr(wb.diagnose(doubling, split_rows(8)))
 
 
-def test_an_nnx_step_without_its_jit_is_refused_since_its_update_would_be_dropped():
+def test_an_nnx_step_without_its_jit_keeps_its_update():
     def step(model, x):
         model.kernel[...] -= x.T @ model(x)
 
     model, x = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), split_rows(8, 4)
-    with pytest.raises(wb.WorkbenchError, match=r"Pass nnx.jit"):
-        wb.audit(step, model, x)
-    assert wb.audit(lambda model, x: step(model, x) or model, model, x).bytes == wb.audit(nnx.jit(step), model, x).bytes
+    expected = wb.audit(nnx.jit(step), model, x).bytes
+    assert wb.audit(step, model, x).bytes == expected > 0
+    assert wb.audit(lambda model, x: step(model, x) or model, model, x).bytes == expected
 
 
 def test_several_mistakes_are_found_within_eight_compiles_the_costliest_first(monkeypatch):

@@ -136,8 +136,8 @@ def is_variable(value: Any) -> bool:
     return hasattr(value, "set_raw_value") and not isinstance(value, type)
 
 
-def _refusing_lost_updates(fn: Any) -> Any:
-    """Under `jax.jit`, a change to a variable is lost, and the compiler would drop the work that went into it."""
+def _returning_updates(fn: Any) -> Any:
+    """Has `fn` also return the variables' new values, as `nnx.jit` does, so that their work is not dropped."""
 
     @functools.wraps(fn, updated=())
     def watched(*args: Any, **kwargs: Any) -> Any:
@@ -145,9 +145,8 @@ def _refusing_lost_updates(fn: Any) -> Any:
         before = jax.tree.leaves(variables)
         result = fn(*args, **kwargs)
         kept = set(map(id, before + jax.tree.leaves(result)))
-        if not kept.issuperset(map(id, jax.tree.leaves(variables))):
-            raise WorkbenchError("The function changes NNX variables in place, which needs nnx.jit. Pass nnx.jit(fn).")
-        return result
+        updated = [array for array in jax.tree.leaves(variables) if id(array) not in kept]
+        return (result, updated) if updated else result
 
     return watched
 
@@ -162,7 +161,7 @@ def _trace(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any,
     if hasattr(fn, "lower"):
         return fn.trace(*args, **kwargs), {}
     if any(map(is_variable, jax.tree.leaves((args, kwargs), is_variable))):
-        fn = _refusing_lost_updates(fn)
+        fn = _returning_updates(fn)
     with _trace_key()(object()):  # JAX would reuse its traces, though a function that `fn` calls may have been edited
         return jax.jit(fn).trace(*args, **kwargs), {}
 
