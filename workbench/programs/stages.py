@@ -131,9 +131,13 @@ def _trace_nnx(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
     return traced, dict(zip(traced.jaxpr.jaxpr.debug_info.arg_names, (path for path, _ in paths)))
 
 
-def is_variable(value: Any) -> bool:
-    """Returns whether a value is one of NNX's variables, which a step changes in place."""
-    return hasattr(value, "set_raw_value") and not isinstance(value, type)
+def variables_in(tree: Any) -> list[Any]:
+    """Returns NNX's variables in a tree. A step changes them in place."""
+
+    def is_variable(value: Any) -> bool:
+        return hasattr(value, "set_raw_value") and not isinstance(value, type)
+
+    return list(filter(is_variable, jax.tree.leaves(tree, is_variable)))
 
 
 def _returning_updates(fn: Any) -> Any:
@@ -141,7 +145,7 @@ def _returning_updates(fn: Any) -> Any:
 
     @functools.wraps(fn, updated=())
     def watched(*args: Any, **kwargs: Any) -> Any:
-        variables = list(filter(is_variable, jax.tree.leaves((args, kwargs), is_variable)))
+        variables = variables_in((args, kwargs))
         before = jax.tree.leaves(variables)
         result = fn(*args, **kwargs)
         kept = set(map(id, before + jax.tree.leaves(result)))
@@ -160,7 +164,7 @@ def _trace(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any,
         return _trace_nnx(fn, args, kwargs)
     if hasattr(fn, "lower"):
         return fn.trace(*args, **kwargs), {}
-    if any(map(is_variable, jax.tree.leaves((args, kwargs), is_variable))):
+    if variables_in((args, kwargs)):
         fn = _returning_updates(fn)
     with _trace_key()(object()):  # JAX would reuse its traces, though a function that `fn` calls may have been edited
         return jax.jit(fn).trace(*args, **kwargs), {}

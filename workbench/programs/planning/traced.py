@@ -13,7 +13,7 @@ from workbench.arguments import is_array
 from workbench.errors import WorkbenchError, WrongType
 from workbench.programs.planning.sites import Body, Site
 from workbench.programs.source_lines import entrance
-from workbench.programs.stages import is_variable
+from workbench.programs.stages import variables_in
 
 
 def _is_equinox(value: Any) -> bool:
@@ -119,7 +119,7 @@ class TracedStep:
         result = fn(*args)
         self.outputs = Leaves(result)
         after: list[Any] = []
-        if any(map(is_variable, jax.tree.leaves(args, is_variable))):
+        if variables_in(args):
             after = Leaves(args).arrays
             if len(after) != len(arrays):
                 raise WorkbenchError("The step adds or removes variables of its arguments. Have it return those.")
@@ -188,7 +188,6 @@ class StepWithObjects:
         for at, array in zip(first.changed, results[count:]):
             arrays[at] = array
         updated = first.inputs.with_arrays(arrays)
-        for old, new in zip(*(jax.tree.leaves(tree, is_variable) for tree in (args, updated))):
-            if is_variable(old):
-                old.set_raw_value(new.get_raw_value())
+        for old, new in zip(variables_in(args), variables_in(updated)):
+            old.set_raw_value(new.get_raw_value())
         return first.outputs.with_arrays(results[:count])

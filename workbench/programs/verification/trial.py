@@ -31,8 +31,6 @@ def disturbed(value: Any, seed: Any, gain: Any) -> Any:
 
     A `gain` of 0 leaves it as it is, and one above 1 moves the types of 32 bits and more so many times as far.
     """
-    if not is_float(value):
-        return value
     bits = jax.lax.bitcast_convert_type(value.real.astype("float32"), jnp.uint32)
     mixed = (bits ^ seed) * np.uint32(0x9E3779B1)
     is_up = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA6B) >> 31 == 1
